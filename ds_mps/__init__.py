@@ -1,0 +1,30 @@
+"""DeepSpeed, Accelerate and torch.distributed on Apple-silicon GPUs.
+
+The names in `__all__` load on first use, because `import torch` imports this package.
+"""
+
+from importlib import import_module
+from typing import Any
+
+_HOMES = {
+    "DsMpsError": "errors",
+    "MPSAccelerator": "accelerator",
+    "activate": "activation",
+    "mps_compatible": "transfer.decorator",
+    "safe_move": "transfer.move",
+}
+__all__ = ["DsMpsError", "MPSAccelerator", "activate", "mps_compatible", "parallel", "safe_move"]
+
+
+def __getattr__(name: str) -> Any:
+    if name == "parallel":
+        return import_module(f"{__name__}.parallel")
+    if name == "__version__":
+        return import_module("importlib.metadata").version("ds-mps")
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -1,0 +1,1 @@
+"""Several Macs: hosts, links, starting ranks over ssh, and the watchdog."""

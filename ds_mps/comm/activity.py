@@ -1,0 +1,18 @@
+"""What the collectives are doing, for those who watch: the watchdog, advice and benchmarks."""
+
+from collections.abc import Callable
+
+# Called as listener(operation, True) when a thread starts to wait for other ranks, and as
+# listener(operation, False) when it stops. Calls come from any thread and must be quick.
+listeners: list[Callable[[str, bool], None]] = []
+
+
+class Totals:
+    """Sums for this process since it started."""
+
+    collectives = 0
+    bytes_sent = 0
+    seconds_blocked = 0.0  # of the caller's thread, inside collectives and their waits
+
+
+totals = Totals()

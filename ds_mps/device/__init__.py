@@ -1,0 +1,1 @@
+"""Memory, random state, streams and events of the mps device."""

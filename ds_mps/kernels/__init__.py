@@ -1,0 +1,1 @@
+"""Metal kernels, each beside its torch reference, and the optimizer steps built on torch."""

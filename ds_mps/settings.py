@@ -1,0 +1,78 @@
+"""The `DS_MPS_*` environment variables. docs/reference.md lists them for users."""
+
+import math
+import os
+import re
+from collections.abc import Callable
+from typing import Any, Generic, TypeVar
+
+from ds_mps.errors import ConfigError
+from ds_mps.log import warn_once
+
+T = TypeVar("T")
+ALL: dict[str, "Setting[Any]"] = {}
+
+
+class Setting(Generic[T]):
+    def __init__(self, name: str, default: T, parse: Callable[[str], T]) -> None:
+        self.name, self.default, self._parse = name, default, parse
+        ALL[name] = self
+
+    def get(self) -> T:
+        text = os.environ.get(self.name, "").strip()
+        if not text:
+            return self.default
+        try:
+            return self._parse(text)
+        except ValueError as error:
+            raise ConfigError(f"{self.name}={text!r} is not valid: {error}. Correct or unset it.") from None
+
+
+def _switch(text: str) -> bool:
+    if text.lower() in ("1", "true", "yes", "on"):
+        return True
+    if text.lower() in ("0", "false", "no", "off"):
+        return False
+    raise ValueError("expected 0 or 1")
+
+
+def _number(low: float, high: float, expected: str) -> Callable[[str], float]:
+    def parse(text: str) -> float:
+        try:
+            value = float(text)
+        except ValueError:
+            value = math.nan
+        if not low <= value <= high:
+            raise ValueError(f"expected {expected}")
+        return value
+
+    return parse
+
+
+def parse_size(text: str) -> int:
+    """Bytes in "4096", "512MiB" or "16 GB". Units are powers of 1024, as in a Mac's memory size."""
+    match = re.fullmatch(r"(\d+(?:\.\d+)?)\s*(?:([kmgt])i?)?b?", text.strip().lower())
+    if not match:
+        raise ValueError("expected a size such as 512MiB or 16GiB")
+    return int(float(match[1]) * 1024 ** " kmgt".index(match[2] or " "))
+
+
+def _names(text: str) -> frozenset[str]:
+    return frozenset(name.strip() for name in text.split(","))
+
+
+DISABLE = Setting("DS_MPS_DISABLE", False, _switch)
+ZERO_COPY = Setting("DS_MPS_ZERO_COPY", True, _switch)
+METAL = Setting("DS_MPS_METAL", True, _switch)
+WATCHDOG_TIMEOUT = Setting("DS_MPS_WATCHDOG_TIMEOUT", 30.0, _number(0, 1e6, "seconds, or 0 for no watchdog"))
+SKIP_PATCHES: Setting[frozenset[str]] = Setting("DS_MPS_SKIP_PATCHES", frozenset(), _names)
+EMULATOR_MEMORY = Setting("DS_MPS_EMULATOR_MEMORY", 16 * 2**30, parse_size)
+
+
+def check() -> None:
+    """Raise for a bad value, and warn of a name that is probably a typing mistake."""
+    for setting in ALL.values():
+        setting.get()
+    for name in os.environ:
+        if name.startswith("DS_MPS_") and name not in ALL:
+            warn_once(f"{name} is not a setting and has no effect. The settings are {', '.join(ALL)}.")
