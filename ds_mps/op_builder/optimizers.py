@@ -1,0 +1,14 @@
+"""Builders of the optimizers that run on the device."""
+
+from types import ModuleType
+
+from ds_mps.op_builder.builder import MPSOpBuilder
+
+
+class FusedAdamBuilder(MPSOpBuilder):
+    NAME = "fused_adam"
+
+    def build(self) -> ModuleType:
+        from ds_mps.kernels import adam
+
+        return adam
