@@ -1,0 +1,208 @@
+"""Hosts for tests: Linux network namespaces joined by veth pairs, with OpenSSH's own sshd if wanted.
+
+    with Network(rates=["100mbit", "1gbit"], sshd=True) as network:
+        first, second = network.hosts
+        run(first.command("ds-mps", "launch", "--hosts", network.names, ...), env=network.env)
+
+Links and addresses exist only inside the namespaces, whose names are unique, so any number of
+networks can be up at once and none can reach anything else. The hosts share the file system.
+"""
+
+import contextlib
+import functools
+import json
+import os
+import shlex
+import shutil
+import signal
+import subprocess
+import tempfile
+import time
+import uuid
+from pathlib import Path
+
+import psutil
+import pytest
+
+from tests.support.processes import BIN
+
+SEARCH_PATH = os.pathsep.join([os.environ.get("PATH", ""), "/usr/sbin", "/sbin"])
+
+
+def _tool(name):
+    return shutil.which(name, path=SEARCH_PATH)
+
+
+def _call(tool, *args):
+    done = subprocess.run([_tool(tool), *map(str, args)], capture_output=True, text=True, timeout=60)
+    assert done.returncode == 0, f"{done.args} failed: {done.stderr}"
+    return done.stdout
+
+
+@functools.cache
+def why_unavailable(sshd):
+    tools = ["ip", "tc", *(["sshd", "ssh", "ssh-keygen"] if sshd else [])]
+    if missing := [name for name in tools if not _tool(name)]:
+        return f"needs Linux with iproute2 and openssh-server; not found: {', '.join(missing)}"
+    if os.geteuid() != 0:
+        return "needs root to make network namespaces"
+    name = f"dsmps-{uuid.uuid4().hex[:8]}"
+    try:
+        _call("ip", "netns", "add", name)
+    except AssertionError as error:
+        return f"cannot make a network namespace here: {error}"
+    _call("ip", "netns", "delete", name)
+    return None
+
+
+class NetworkHost:
+    """One namespace. `name` is its ssh alias, which leads to its address on the first link."""
+
+    def __init__(self, name, namespace):
+        self.name, self.namespace = name, namespace
+
+    def command(self, *command):
+        """`command`, changed to run on this host. It keeps the process id that Popen reports."""
+        return [_tool("ip"), "netns", "exec", self.namespace, *map(str, command)]
+
+    def ip(self, *args):
+        return _call("ip", "-n", self.namespace, *args)
+
+    def processes(self):
+        """Every live process on this host."""
+        found = []
+        for pid in _call("ip", "netns", "pids", self.namespace).split():
+            with contextlib.suppress(psutil.NoSuchProcess):
+                found.append(psutil.Process(int(pid)))
+        return found
+
+
+class NetworkLink:
+    """A cable. `interface` is its name on both hosts, and `addresses` are in the order of the hosts."""
+
+    def __init__(self, hosts, number, rate):
+        self._hosts = first, second = hosts
+        self.interface = name = f"link{number}"
+        self.addresses = [f"10.77.{number}.1", f"10.77.{number}.2"]
+        first.ip("link", "add", name, "type", "veth", "peer", "name", name, "netns", second.namespace)
+        for host, address in zip(hosts, self.addresses, strict=True):
+            host.ip("address", "add", f"{address}/24", "dev", name)
+            if rate:
+                shape = ["tbf", "rate", rate, "burst", "256kb", "latency", "50ms"]
+                _call("tc", "-n", host.namespace, "qdisc", "add", "dev", name, "root", *shape)
+        self.up()
+
+    def up(self):
+        for host in self._hosts:
+            host.ip("link", "set", self.interface, "up")
+        # Packets pass at once, but the kernel takes up to a second to report the link as running.
+        deadline = time.monotonic() + 10
+        while not all("state UP" in host.ip("link", "show", self.interface) for host in self._hosts):
+            assert time.monotonic() < deadline, f"{self.interface} did not come up"
+            time.sleep(0.05)
+
+    def down(self):
+        """Pull the cable: both ends lose the link, and no socket is closed."""
+        for host in self._hosts:
+            host.ip("link", "set", self.interface, "down")
+
+    def bytes_carried(self):
+        """Both directions together, since the link was made."""
+        (shown,) = json.loads(self._hosts[0].ip("-json", "-stats", "link", "show", self.interface))
+        return shown["stats64"]["rx"]["bytes"] + shown["stats64"]["tx"]["bytes"]
+
+
+class Network:
+    """Two hosts with one link for each of `rates` (as `tc` spells them; None for no limit).
+
+    Entering skips the test where namespaces cannot be made. Leaving kills whatever still runs in them.
+    With `sshd`, `env` puts first on PATH an `ssh` that is OpenSSH's with this network's `ssh_config`.
+    """
+
+    def __init__(self, rates=(None,), sshd=False):
+        self._rates, self._sshd = rates, sshd
+        self.hosts, self.links, self.env, self._servers = [], [], {}, []
+
+    def __enter__(self):
+        if reason := why_unavailable(self._sshd):
+            pytest.skip(reason)
+        with contextlib.ExitStack() as cleanup:
+            self.folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="dsmps-net-")))
+            for name in ("mac-a", "mac-b"):
+                host = NetworkHost(name, f"dsmps-{uuid.uuid4().hex[:8]}")
+                _call("ip", "netns", "add", host.namespace)
+                cleanup.callback(self._remove, host)
+                host.ip("link", "set", "lo", "up")
+                self.hosts.append(host)
+            self.links = [NetworkLink(self.hosts, number, rate) for number, rate in enumerate(self._rates)]
+            self.names = ",".join(host.name for host in self.hosts)
+            if self._sshd:
+                self._write_ssh_files()
+                for host in self.hosts:
+                    self._start_sshd(host)
+            self._cleanup = cleanup.pop_all()
+        return self
+
+    def __exit__(self, *_):
+        self._cleanup.close()
+        for server in self._servers:
+            server.wait(timeout=30)
+
+    def leftovers(self, seconds=0.0):
+        """Command lines of what still runs on the hosts after at most `seconds`, the servers aside."""
+        servers, deadline = {server.pid for server in self._servers}, time.monotonic() + seconds
+        while True:
+            found = []
+            for process in (process for host in self.hosts for process in host.processes()):
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    if process.pid not in servers:
+                        found.append(" ".join(process.cmdline()))
+            if not found or time.monotonic() >= deadline:
+                return found
+            time.sleep(0.1)
+
+    def _remove(self, host):
+        for process in host.processes():
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.send_signal(signal.SIGKILL)
+        _call("ip", "netns", "delete", host.namespace)
+
+    def _write_ssh_files(self):
+        folder = self.folder
+        for key in ("host_key", "user_key"):
+            _call("ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", folder / key)
+        (folder / "known_hosts").write_text("test-host " + (folder / "host_key.pub").read_text())
+        aliases = zip(self.hosts, self.links[0].addresses, strict=True)
+        self.ssh_config = folder / "ssh_config"
+        self.ssh_config.write_text(
+            "".join(f"Host {host.name}\n  HostName {address}\n" for host, address in aliases)
+            + f"Host *\n  IdentityFile {folder}/user_key\n  IdentitiesOnly yes\n  IdentityAgent none\n"
+            + f"  HostKeyAlias test-host\n  UserKnownHostsFile {folder}/known_hosts\n"
+            + "  KexAlgorithms curve25519-sha256\n"  # The default exchange costs ten times the CPU.
+        )
+        # ssh finds its configuration through the password database, so HOME cannot redirect it.
+        wrapper = folder / "bin" / "ssh"
+        wrapper.parent.mkdir()
+        wrapper.write_text(f'#!/bin/sh\nexec {shlex.join([_tool("ssh"), "-F", str(self.ssh_config)])} "$@"\n')
+        wrapper.chmod(0o755)
+        self.env = {"PATH": os.pathsep.join([str(wrapper.parent), str(BIN), os.environ["PATH"]])}
+
+    def _start_sshd(self, host):
+        Path("/run/sshd").mkdir(exist_ok=True)  # sshd will not start without it.
+        folder = self.folder
+        config, pid_file, log = (folder / f"{host.name}.{kind}" for kind in ("conf", "pid", "log"))
+        host.home = folder / f"{host.name}-home"
+        host.home.mkdir()
+        host.authorized_keys = Path(shutil.copy(folder / "user_key.pub", folder / f"{host.name}.keys"))
+        config.write_text(
+            f"HostKey {folder}/host_key\nAuthorizedKeysFile {host.authorized_keys}\nPidFile {pid_file}\n"
+            f"SetEnv HOME={host.home}\nStrictModes no\nUsePAM no\nPasswordAuthentication no\n"
+            "KbdInteractiveAuthentication no\nPermitUserRC no\n"
+        )
+        command = host.command(_tool("sshd"), "-D", "-f", config, "-E", log)
+        server = subprocess.Popen(command, stdin=subprocess.DEVNULL, env={})
+        self._servers.append(server)
+        deadline = time.monotonic() + 30
+        while not pid_file.exists():  # It is written once sshd listens.
+            assert server.poll() is None and time.monotonic() < deadline, f"no sshd: {log.read_text()}"
+            time.sleep(0.02)
