@@ -12,3 +12,21 @@ class FusedAdamBuilder(MPSOpBuilder):
         from ds_mps.kernels import adam
 
         return adam
+
+
+class FusedLionBuilder(MPSOpBuilder):
+    NAME = "fused_lion"
+
+    def build(self) -> ModuleType:
+        from ds_mps.kernels import lion
+
+        return lion
+
+
+class FusedLambBuilder(MPSOpBuilder):
+    NAME = "fused_lamb"
+
+    def build(self) -> ModuleType:
+        from ds_mps.kernels import lamb
+
+        return lamb

@@ -1,0 +1,13 @@
+"""Runs every kernel's first-use check now, for `ds-mps doctor` and `ds-mps selftest`."""
+
+from ds_mps.kernels.adam import adam
+from ds_mps.kernels.lamb import lamb_step
+from ds_mps.kernels.lion import lion
+from ds_mps.kernels.quantize import dequantize_groups, quantize_groups
+
+KERNELS = (adam, lion, lamb_step, quantize_groups, dequantize_groups)
+
+
+def check_all() -> dict[str, str | None]:
+    """Each kernel's name, with its first problem in any dtype, or None. `DS_MPS_METAL` plays no part."""
+    return {kernel.name: next(filter(None, map(kernel.problem, kernel.DTYPES)), None) for kernel in KERNELS}
