@@ -11,7 +11,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._dynamo.backends.debugging import aot_eager, boxed_nop
+from torch._dynamo.backends.common import aot_autograd
+from torch._dynamo.backends.debugging import boxed_nop
+from torch._functorch.partitioners import default_partition, min_cut_rematerialization_partition
 from torch._guards import TracingContext, detect_fake_mode, tracing
 from torch.fx import GraphModule, Node
 
@@ -38,7 +40,20 @@ def backend(
     def compile_graph(aten_graph: GraphModule, inputs: list[Any]) -> Callable[..., Any]:
         return _Graph(aten_graph, inputs, config)
 
-    return aot_eager(graph, example_inputs, fw_compiler=compile_graph, bw_compiler=compile_graph)
+    trace = aot_autograd(
+        fw_compiler=compile_graph, partition_fn=_partition, keep_inference_input_mutations=True
+    )
+    return trace(graph, example_inputs)
+
+
+def _partition(joint: GraphModule, inputs: Any, **options: Any) -> tuple[GraphModule, GraphModule]:
+    """Split a graph into forward and backward.
+
+    `aot_eager` always takes the minimum cut, which may recompute a value from a buffer that the forward pass
+    has changed since. That applies the change twice and gives wrong gradients (torch 2.13).
+    """
+    split = default_partition if _mutated_inputs(joint) else min_cut_rematerialization_partition
+    return split(joint, inputs, **options)
 
 
 def _inductor_config(mode: str | None, options: dict[str, Any]) -> dict[str, Any]:
@@ -59,9 +74,8 @@ def _fall_back(reason: str) -> None:
 class _Graph:
     """One forward or backward graph. AOTAutograd calls it with a list, which it empties to free memory."""
 
-    _boxed_call = True
-
     def __init__(self, graph: GraphModule, example_inputs: list[Any], config: dict[str, Any]) -> None:
+        self._boxed_call = True  # On the instance, because torch's wrappers copy only its __dict__.
         self._graph = graph
         self._compiled = _compile_with_inductor(graph, example_inputs, config)
         self._plain = boxed_nop(graph, example_inputs)  # Last, since it changes how the graph is called.

@@ -16,9 +16,8 @@ __all__ = ["MPSOpBuilder", "get_builder"]
 
 def get_builder(class_name: str) -> type[MPSOpBuilder]:
     """The builder class of that name, ours or a user's; for any other name, one that refuses to load."""
-    return shipped_builders().get(class_name) or MPSOpBuilder.subclasses.get(
-        class_name, NotImplementedBuilder
-    )
+    found = shipped_builders().get(class_name) or MPSOpBuilder.subclasses.get(class_name)
+    return found if found is not None and hasattr(found, "NAME") else NotImplementedBuilder
 
 
 @functools.cache

@@ -1,0 +1,106 @@
+import math
+
+import numpy as np
+import pytest
+import torch
+
+from ds_mps.errors import DsMpsError
+from ds_mps.kernels import quantizer
+from ds_mps.kernels.kernel import sample_values
+from ds_mps.kernels.quantizer import Asymmetric, Symmetric
+
+each_width = pytest.mark.parametrize("bits", [8, 4])
+each_kind = pytest.mark.parametrize("kind", [Symmetric, Asymmetric], ids=lambda kind: kind.name)
+
+
+@pytest.fixture(autouse=True, params=["1", "0"], ids=["kernel", "reference"])
+def metal(request, monkeypatch, warnings_given):
+    monkeypatch.setenv("DS_MPS_METAL", request.param)
+    yield
+    assert warnings_given() == []
+
+
+def round_trip(values, groups, bits, kind):
+    return quantizer.dequantize_fp32(*quantizer.quantize(values, groups, bits, kind), groups, bits, kind)
+
+
+def test_the_format_is_deepspeeds():
+    values = torch.tensor([-2, 0.5, 1.25, -0.25, 2, 0.375], dtype=torch.float16, device="mps")
+    codes, scales = quantizer.quantize(values, 1, 8, Symmetric)
+    assert (codes.tolist(), scales.tolist()) == ([-128, 32, 80, -16, 127, 24], [[1 / 64]])
+    codes, scales = quantizer.quantize(values, 1, 4, Symmetric)
+    assert (bytes(codes.view(torch.uint8).tolist()).hex(), scales.tolist()) == ("825f72", [[0.25]])
+    restored = quantizer.dequantize(codes, scales, 1, 4, Symmetric)
+    assert (restored.dtype, restored.tolist()) == (torch.float16, [-2, 0.5, 1.25, -0.25, 1.75, 0.5])
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize(("groups", "size"), [(1, 2), (2, 1), (4, 33), (3, 8002)])
+@each_kind
+@each_width
+def test_each_value_comes_back_as_the_nearest_level(bits, kind, groups, size, dtype):
+    scales = 10.0 ** -torch.arange(groups).view(-1, 1)
+    values = (sample_values(groups * size, torch.float32, 0, high=3).view(groups, size) * scales).to(dtype)
+    offset_view = torch.cat([values.new_zeros(1), values.flatten()]).to("mps")[1:]
+    restored = round_trip(offset_view, groups, bits, kind).cpu().view(groups, size).numpy()
+    for exact, got in zip(values.double().numpy(), restored, strict=True):
+        low, high = (
+            (exact.min(), exact.max()) if kind == Asymmetric else (-abs(exact).max(), abs(exact).max())
+        )
+        levels = np.linspace(low, high, 2**bits, endpoint=False)
+        rounding = 1e-6 * abs(exact).max()  # of float32
+        assert (abs(got[:, None] - levels).min(1) <= rounding).all()
+        assert (abs(got - exact) <= abs(exact[:, None] - levels).min(1) + rounding).all()
+
+
+@pytest.mark.parametrize("bad", [math.inf, -math.inf, math.nan])
+@each_kind
+@each_width
+def test_an_overflow_survives_and_stays_in_its_group(bits, kind, bad):
+    values = torch.zeros(3, 100, dtype=torch.float16)
+    values[1, 37] = bad
+    restored = round_trip(values.to("mps"), 3, bits, kind).cpu()
+    assert not restored[1].isfinite().any()
+    assert not restored[::2].any()
+
+
+@each_width
+def test_transposed_and_empty_tensors(bits):
+    values = sample_values(24, torch.float16, 0).to("mps").view(6, 4).t()
+    assert torch.equal(
+        round_trip(values, 4, bits, Symmetric), round_trip(values.contiguous(), 4, bits, Symmetric)
+    )
+    assert round_trip(values[:0], 1, bits, Symmetric).shape == (0, 6)
+
+
+@pytest.mark.parametrize(
+    ("nodes", "devices", "rows"), [(2, 1, 24), (2, 1, 25), (3, 1, 25), (2, 3, 24), (3, 2, 25)]
+)
+def test_two_all_to_alls_give_each_rank_the_sum_of_its_partition(nodes, devices, rows):
+    world = nodes * devices
+    grads = [sample_values(rows * 12, torch.float16, seed).view(rows, 12) for seed in range(world)]
+
+    def exchange(sent, peers, part):
+        return [torch.cat([sent[peer][i].chunk(len(peers))[part] for peer in peers]) for i in (0, 1)]
+
+    sent = [quantizer.swizzle_quant(grad.to("mps"), rows, 8, Symmetric, 1, nodes, devices) for grad in grads]
+    reduced = []
+    for rank in range(world):
+        received = exchange(
+            sent, [r for r in range(world) if r // devices == rank // devices], rank % devices
+        )
+        reduced.append(quantizer.quantized_reduction(*received, rows, rows // devices, 8, Symmetric, devices))
+    for rank, expected in enumerate(torch.stack(grads).float().sum(0).flatten().chunk(world)):
+        codes, scales = exchange(reduced, range(rank % devices, world, devices), rank // devices)
+        total = quantizer.dequantize_fp32(codes, scales, scales.numel(), 8, Symmetric).view(nodes, -1).sum(0)
+        # Each rank's values, all within 1, are quantized twice and lose at most one level each time.
+        torch.testing.assert_close(total.cpu(), expected, rtol=0, atol=2 * world / 128)
+
+
+@pytest.mark.parametrize(
+    ("length", "groups", "bits", "message"),
+    [(10, 3, 8, "10 elements do not divide into 3 groups"), (9, 3, 4, "even"), (8, 1, 6, "8 and 4 bits")],
+)
+def test_impossible_requests_are_errors(length, groups, bits, message):
+    with pytest.raises(DsMpsError, match=message):
+        quantizer.quantize(torch.zeros(length, device="mps"), groups, bits, Symmetric)
