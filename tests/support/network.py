@@ -41,7 +41,7 @@ def _call(tool, *args):
 
 @functools.cache
 def why_unavailable(sshd):
-    tools = ["ip", "tc", *(["sshd", "ssh", "ssh-keygen"] if sshd else [])]
+    tools = ["ip", "tc", *(["sshd", "ssh", "ssh-keygen", "nsenter", "mount"] if sshd else [])]
     if missing := [name for name in tools if not _tool(name)]:
         return f"needs Linux with iproute2 and openssh-server; not found: {', '.join(missing)}"
     if os.geteuid() != 0:
@@ -67,6 +67,17 @@ class NetworkHost:
 
     def ip(self, *args):
         return _call("ip", "-n", self.namespace, *args)
+
+    def wait_until_up(self, interface):
+        """Packets pass at once, but the kernel takes up to a second to report a link as running."""
+        deadline = time.monotonic() + 10
+        while "state UP" not in self.ip("link", "show", interface):
+            assert time.monotonic() < deadline, f"{interface} did not come up"
+            time.sleep(0.05)
+
+    def overlay(self, path, replacement):
+        """Make ssh logins to this host, and nothing else, find `replacement` at `path`."""
+        _call("nsenter", "--mount", "--target", self.server.pid, _tool("mount"), "--bind", replacement, path)
 
     def processes(self):
         """Every live process on this host."""
@@ -95,11 +106,8 @@ class NetworkLink:
     def up(self):
         for host in self._hosts:
             host.ip("link", "set", self.interface, "up")
-        # Packets pass at once, but the kernel takes up to a second to report the link as running.
-        deadline = time.monotonic() + 10
-        while not all("state UP" in host.ip("link", "show", self.interface) for host in self._hosts):
-            assert time.monotonic() < deadline, f"{self.interface} did not come up"
-            time.sleep(0.05)
+        for host in self._hosts:
+            host.wait_until_up(self.interface)
 
     def down(self):
         """Pull the cable: both ends lose the link, and no socket is closed."""
@@ -200,7 +208,7 @@ class Network:
             "KbdInteractiveAuthentication no\nPermitUserRC no\n"
         )
         command = host.command(_tool("sshd"), "-D", "-f", config, "-E", log)
-        server = subprocess.Popen(command, stdin=subprocess.DEVNULL, env={})
+        host.server = server = subprocess.Popen(command, stdin=subprocess.DEVNULL, env={})
         self._servers.append(server)
         deadline = time.monotonic() + 30
         while not pid_file.exists():  # It is written once sshd listens.

@@ -1,0 +1,88 @@
+"""The two ends of a link test. The listener binds to one address, and only counts the bytes it is sent."""
+
+import contextlib
+import errno
+import secrets
+import socket
+import statistics
+import struct
+import threading
+import time
+
+CONNECT_SECONDS = 3
+_STALL_SECONDS = 10
+_TOKEN_BYTES = 16
+_PINGS = 9
+_BLOCK = 2**16
+_TOTALS = struct.Struct("!Qd")  # Bytes received, and the seconds that they took.
+
+
+class Listener:
+    """Serves `measure` until closed, to callers that know `token`."""
+
+    def __init__(self, address: str) -> None:
+        self._server = socket.create_server((address, 0))
+        self._server.settimeout(0.05)  # Closing a socket does not wake a thread that waits in accept.
+        self.port: int = self._server.getsockname()[1]
+        self.token = secrets.token_hex(_TOKEN_BYTES // 2)
+        self._closing = threading.Event()
+        self._thread = threading.Thread(target=self._accept, daemon=True)
+        self._thread.start()
+
+    def close(self) -> None:
+        self._closing.set()
+        self._thread.join(1)
+
+    def _accept(self) -> None:
+        with self._server:
+            while not self._closing.is_set():
+                # A timeout is routine, and the caller reports any other failure.
+                with contextlib.suppress(OSError), self._server.accept()[0] as peer:
+                    self._serve(peer)
+
+    def _serve(self, peer: socket.socket) -> None:
+        _prepare(peer)
+        if not secrets.compare_digest(_receive(peer, _TOKEN_BYTES), self.token.encode()):
+            return
+        for _ in range(_PINGS):
+            peer.sendall(_receive(peer, 1))
+        buffer, total = bytearray(16 * _BLOCK), 0
+        start = time.perf_counter()
+        while count := peer.recv_into(buffer):
+            total += count
+        peer.sendall(_TOTALS.pack(total, time.perf_counter() - start))
+
+
+def _prepare(peer: socket.socket) -> None:
+    peer.settimeout(_STALL_SECONDS)
+    peer.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+
+
+def _receive(peer: socket.socket, count: int) -> bytes:
+    data = b""
+    while len(data) < count:
+        if not (part := peer.recv(count - len(data))):
+            raise ConnectionResetError(errno.ECONNRESET, "The other end closed the connection")
+        data += part
+    return data
+
+
+def measure(address: str, port: int, token: str, seconds: float) -> dict[str, str | float]:
+    """Send to a `Listener` for `seconds`. `source` is our address on the route that the system chose."""
+    with socket.create_connection((address, port), CONNECT_SECONDS) as peer:
+        _prepare(peer)
+        source = peer.getsockname()[0]
+        peer.sendall(token.encode())
+        round_trips = []
+        for _ in range(_PINGS):
+            start = time.perf_counter()
+            peer.sendall(b".")
+            _receive(peer, 1)
+            round_trips.append(time.perf_counter() - start)
+        block, end = secrets.token_bytes(_BLOCK) * 4, time.perf_counter() + seconds
+        while time.perf_counter() < end:
+            peer.send(block)
+        peer.shutdown(socket.SHUT_WR)
+        total, elapsed = _TOTALS.unpack(_receive(peer, _TOTALS.size))
+    speed = 8 * total / elapsed if total else 0.0
+    return {"source": source, "bits_per_second": speed, "round_trip_seconds": statistics.median(round_trips)}
