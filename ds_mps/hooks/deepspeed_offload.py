@@ -1,0 +1,92 @@
+"""Makes DeepSpeed's copies between device and host safe. docs/offload.md says what is covered."""
+
+from collections.abc import Callable
+from typing import Any
+
+from ds_mps.patching import patch
+
+_ENGINE = "deepspeed.runtime.engine:DeepSpeedEngine"
+_CHECKPOINTING = "deepspeed.runtime.activation_checkpointing"
+_UNSAFE_COPIES: dict[str, Any] = {
+    "why": "DeepSpeed makes non-blocking, casting and unaligned copies between host and device, "
+    "which abort or give wrong values on mps.",
+    "remove_when": "Copies on mps are right for any offset, dtype and stride, and DeepSpeed waits for them.",
+    "required": True,
+}
+
+
+def _mps_is_the_accelerator() -> bool:
+    from deepspeed.accelerator import get_accelerator
+
+    return bool(get_accelerator().device_name() == "mps")
+
+
+def _keep_guarding(owner: object, needed: bool = True) -> None:
+    from ds_mps.transfer.guard import guard_copies_for
+
+    guard_copies_for(owner, needed and _mps_is_the_accelerator())
+
+
+def guard_copies_of_state(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    from ds_mps.transfer.guard import guarded_copies
+
+    with guarded_copies():
+        return original(*args, **kwargs)
+
+
+for _target in (
+    f"{_ENGINE}.save_checkpoint",
+    f"{_ENGINE}.load_checkpoint",
+    f"{_ENGINE}.save_16bit_model",
+    f"{_ENGINE}._zero3_consolidated_16bit_state_dict",
+    "deepspeed.checkpoint.utils:clone_tensors_for_torch_save",
+    "deepspeed.runtime.zero.stage_1_and_2:DeepSpeedZeroOptimizer.offload_states",
+    "deepspeed.runtime.zero.stage_1_and_2:DeepSpeedZeroOptimizer.reload_states",
+    "deepspeed.runtime.zero.stage3:DeepSpeedZeroOptimizer_Stage3.offload_states",
+    "deepspeed.runtime.zero.stage3:DeepSpeedZeroOptimizer_Stage3.reload_states",
+):
+    patch(_target, **_UNSAFE_COPIES)(guard_copies_of_state)
+
+
+@patch(f"{_ENGINE}.__init__", **_UNSAFE_COPIES)
+def guard_copies_of_engine(original: Callable[..., None], engine: Any, *args: Any, **kwargs: Any) -> None:
+    guard_copies_of_state(original, engine, *args, **kwargs)
+    offloads = (engine.zero_offload_optimizer(), engine.zero_offload_param())
+    if any(offload is not None and offload.device != "none" for offload in offloads):
+        # The model, since offloaded parameters can still be gathered once the engine is gone.
+        _keep_guarding(engine.module)
+
+
+@patch("deepspeed.runtime.zero.partition_parameters:Init._validate_remote_device", **_UNSAFE_COPIES)
+def guard_copies_of_zero_init(
+    original: Callable[..., None], init: Any, remote_device: Any, *args: Any, **kwargs: Any
+) -> None:
+    original(init, remote_device, *args, **kwargs)
+    # Each parameter that `init` partitions refers to it, so it lives as long as they do.
+    _keep_guarding(init, remote_device in ("cpu", "nvme"))
+
+
+@patch(f"{_CHECKPOINTING}.checkpointing:configure", **_UNSAFE_COPIES)
+def guard_copies_of_cpu_checkpoints(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+    from deepspeed.runtime.activation_checkpointing import checkpointing
+
+    original(*args, **kwargs)
+    _keep_guarding(checkpointing, bool(checkpointing.CPU_CHECKPOINT))
+
+
+@patch(
+    f"{_CHECKPOINTING}.offload_activations:_ActivationOffloadEngine.__init__",
+    why="Activation offload uses a side stream and record_stream, which mps lacks before torch 2.15.",
+    remove_when="DeepSpeed asks the accelerator whether it has side streams, and its copies are safe on mps.",
+    required=True,
+)
+def offload_activations_in_order(
+    original: Callable[..., None], offloader: Any, *args: Any, **kwargs: Any
+) -> None:
+    from deepspeed.runtime.activation_checkpointing import checkpointing
+
+    original(offloader, *args, **kwargs)
+    if _mps_is_the_accelerator():
+        offloader.s1, offloader.use_streams = None, False
+        # DeepSpeed keeps its own offloader for good; `configure` decides for that one.
+        _keep_guarding(offloader, type(offloader) is not checkpointing._ActivationOffloadEngine)

@@ -1,0 +1,160 @@
+"""Keeps the weights and state that ZeRO-3 offloads to the SSD from being lost or mixed up."""
+
+import inspect
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from ds_mps.errors import ConfigError
+from ds_mps.patching import patch
+
+_ENGINE = "deepspeed.runtime.engine:DeepSpeedEngine"
+_STAGE3 = "deepspeed.runtime.zero.stage3:DeepSpeedZeroOptimizer_Stage3"
+_PARAMETER_SWAPPER = (
+    "deepspeed.runtime.swap_tensor.partitioned_param_swapper:AsyncPartitionedParameterSwapper"
+)
+_SHARED_FOLDER: dict[str, Any] = {
+    "why": "Two jobs with one nvme_path overwrite each other's weights.",
+    "remove_when": "DeepSpeed locks its swap folders or gives each a name of its own.",
+}
+_PARTIAL_RESUME: dict[str, Any] = {
+    "why": "With the optimizer on the SSD, loading a checkpoint only copies swap files: the moments restart "
+    "from zero, and the step count, loss scale and weights of small sub-groups are not restored.",
+    "remove_when": "DeepSpeed loads the ZeRO shard of a checkpoint together with its offloaded tensors.",
+    "required": True,
+}
+
+
+def _lock(swap_config: Any, kind: str) -> bool:
+    from deepspeed import comm
+
+    from ds_mps.transfer.swap_folder import lock_swap_folder
+
+    if swap_config.nvme_path is None:
+        raise ConfigError('Offload to "nvme" needs a folder. Add "nvme_path" beside "device" in the config.')
+    return lock_swap_folder(swap_config.nvme_path, f"{kind}-rank{comm.get_rank()}")
+
+
+@patch(f"{_STAGE3}._configure_tensor_swapping", **_SHARED_FOLDER)
+def lock_optimizer_swap_folder(original: Callable[..., None], zero: Any, config: Any, *args: Any) -> None:
+    is_new = _lock(config, "optimizer")
+    original(zero, config, *args)
+    if is_new:  # DeepSpeed would copy what finished jobs left here into every checkpoint.
+        for leftover in Path(zero.optimizer_swapper.swap_folder).glob("*.tensor.swp"):
+            leftover.unlink()
+
+
+@patch(f"{_PARAMETER_SWAPPER}._configure_aio", **_SHARED_FOLDER)
+def lock_parameter_swap_folder(original: Callable[..., None], swapper: Any, config: Any) -> None:
+    _lock(config.zero_config.offload_param, "parameters")
+    original(swapper, config)
+
+
+@patch(f"{_ENGINE}.load_checkpoint", **_PARTIAL_RESUME)
+def resume_from_ssd_like_from_memory(
+    original: Callable[..., Any], engine: Any, *args: Any, **kwargs: Any
+) -> Any:
+    if not getattr(engine.optimizer, "swap_optimizer", False) or engine.load_universal_checkpoint():
+        return original(engine, *args, **kwargs)
+    if inspect.signature(original).bind(engine, *args, **kwargs).arguments.get("load_module_only"):
+        return original(engine, *args, **kwargs)
+    # The answer chooses between copying files and loading the shard, which ends in `restore_shard_to_ssd`.
+    engine.zero_nvme_offload_optimizer = lambda: False
+    try:
+        return original(engine, *args, **kwargs)
+    finally:
+        del engine.zero_nvme_offload_optimizer
+
+
+@patch(f"{_ENGINE}._load_zero_checkpoint", **_PARTIAL_RESUME)
+def find_saved_swap_files(
+    original: Callable[..., Any], engine: Any, load_dir: str, tag: Any, *args: Any, **kwargs: Any
+) -> Any:
+    if getattr(engine.optimizer, "swap_optimizer", False):
+        from deepspeed.checkpoint.ds_to_universal import dp_index_to_str
+
+        rank = dp_index_to_str(engine.local_rank if engine.use_node_local_storage() else engine.global_rank)
+        engine.optimizer._saved_swap_folder = Path(load_dir, str(tag), "offloaded_tensors", f"rank{rank}")
+    return original(engine, load_dir, tag, *args, **kwargs)
+
+
+@patch(f"{_STAGE3}._rigid_load_state_dict", **_PARTIAL_RESUME)
+def restore_shard_to_ssd(
+    original: Callable[..., None],
+    zero: Any,
+    shard: dict[str, Any],
+    load_optimizer_states: bool = True,
+    load_from_fp32_weights: bool = True,
+) -> None:
+    """In a shard, a tensor that was on the SSD is an empty one, and its bytes are in a swap file."""
+    folder = vars(zero).pop("_saved_swap_folder", None)
+    parameters_on_ssd = any(flat is None for flat in zero.fp16_partitioned_groups_flat)
+    if not (folder if zero.swap_optimizer else parameters_on_ssd and load_from_fp32_weights):
+        return original(zero, shard, load_optimizer_states, load_from_fp32_weights)
+
+    masters, saved_masters = zero.fp32_partitioned_groups_flat, shard["fp32_flat_groups"]
+    same_sizes = [master.numel() for master in masters] == [saved.numel() for saved in saved_masters]
+    if not same_sizes or shard.get("ds_zero_partition_groups") != zero._zero3_partition_group_metadata():
+        raise _cannot_load("its sub-groups are not this model's")
+    files = _saved_swap_files(zero, shard, folder, load_optimizer_states) if folder else {}
+
+    for target, source in files.items():
+        shutil.copyfile(source, target)
+    for master, saved in zip(masters, saved_masters, strict=True):
+        master.data.copy_(saved.data)
+    if load_optimizer_states:
+        _restore_optimizer_state(zero, shard)
+    for index in range(len(masters)):
+        on_ssd = zero._swappable_optimizer_subgroup(index)
+        if on_ssd:
+            zero._optimizer_states_and_gradient_swap_in(index, set())
+        zero._reassign_or_swap_out_partitioned_parameters(index)
+        if on_ssd:
+            zero._optimizer_states_and_gradient_swap_out(index, set())
+
+
+def _cannot_load(reason: str) -> ConfigError:
+    return ConfigError(
+        f"This checkpoint cannot be loaded with SSD offload: {reason}. It must be whole, and saved with the "
+        "same model, sub_group_size, aio and offload settings."
+    )
+
+
+def _swapped_out(state: dict[str, Any]) -> list[str]:
+    return [name for name, value in state.items() if hasattr(value, "numel") and value.numel() == 0]
+
+
+def _saved_swap_files(zero: Any, shard: dict[str, Any], folder: Path, with_state: bool) -> dict[Path, Path]:
+    """The saved file for each of ours. Names differ unless both models were the first of their process."""
+    swapper, files = zero.optimizer_swapper, {}
+    pairs = zip(zero.fp32_partitioned_groups_flat, shard["fp32_flat_groups"], strict=True)
+    for index, (master, saved) in enumerate(pairs):
+        if not zero._swappable_optimizer_subgroup(index):
+            continue
+        size = swapper._io_aligned_numel(zero.fp16_partitioned_groups_flat_numel[index]) * master.itemsize
+        state = shard["optimizer_state_dict"]["state"].get(index, {}) if with_state else {}
+        for prefix in ["", *(f"{name}-" for name in _swapped_out(state))]:
+            source = folder / f"{prefix}{saved.ds_id}.tensor.swp"
+            if not source.is_file() or source.stat().st_size != size:
+                raise _cannot_load(f"{source} should be a file of {size} bytes")
+            files[Path(swapper.swap_folder, f"{prefix}{master.ds_id}.tensor.swp")] = source
+    return files
+
+
+def _restore_optimizer_state(zero: Any, shard: dict[str, Any]) -> None:
+    for name in ("loss_scaler", "dynamic_loss_scale", "overflow"):
+        setattr(zero, name, shard[name])
+    zero._set_fp32_optimizer_param_groups()
+    zero.optimizer.load_state_dict(shard["optimizer_state_dict"])
+    zero._clear_fp32_optimizer_param_groups()
+    zero._move_state_to_backup_optimizer()
+    if not zero.swap_optimizer:
+        return
+    zero.optimizer_swapper.purge_state()
+    for master, state in zero.optimizer.state.items():
+        if master.ds_id in zero.optimizer_swapper.swap_params_info and (names := _swapped_out(state)):
+            for name in names:
+                state[name].ds_id = f"{name}-{master.ds_id}"  # Names its swap file.
+            info = zero.optimizer_swapper.swap_params_info[master.ds_id]
+            info.add_state_tensors([state[name] for name in names])
