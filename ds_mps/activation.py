@@ -1,8 +1,10 @@
 """Turns ds_mps on. `import torch` calls `autoload` through the `torch.backends` entry point."""
 
+import contextlib
 import os
 
 from ds_mps import settings
+from ds_mps.errors import ConfigError
 from ds_mps.log import warn_once
 
 NO_DEVICE = (
@@ -16,8 +18,10 @@ def activate() -> bool:
 
     Only needed with `TORCH_DEVICE_BACKEND_AUTOLOAD=0`; then call it before importing DeepSpeed.
     """
-    if settings.DISABLE.get():
-        return False
+    # A mistyped value leaves us on, which is the safe side; it is reported when a job starts.
+    with contextlib.suppress(ConfigError):
+        if settings.DISABLE.get():
+            return False
     import torch
 
     # Not is_available(): that opens the device, which breaks every later fork.

@@ -12,6 +12,7 @@ from typing import Any, Literal, TypeVar
 
 from ds_mps import settings
 from ds_mps.errors import PatchError
+from ds_mps.import_hooks import after_import
 from ds_mps.log import warn_once
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -106,9 +107,11 @@ def _wrap(replacement: Callable[..., Any], owner: Any, name: str) -> bool:
 def _rebind_imported_names(owner: ModuleType, name: str, old: Any, new: Any) -> None:
     """Reach the modules of the same package that already ran `from owner import name`."""
     package = owner.__name__.partition(".")[0]
-    for module_name, module in list(sys.modules.items()):
-        if module_name.startswith(package) and getattr(module, "__dict__", {}).get(name) is old:
-            setattr(module, name, new)
+    if owner.__name__.startswith("torch.distributed."):
+        package = "torch.distributed"  # Searching all of torch would slow `import torch`.
+    for module_name in [loaded for loaded in list(sys.modules) if loaded.startswith(package)]:
+        if getattr(sys.modules.get(module_name), "__dict__", {}).get(name) is old:
+            setattr(sys.modules[module_name], name, new)
 
 
 def _supply(make: Callable[[], Any], owner: Any, name: str) -> bool:
@@ -123,44 +126,12 @@ def _call(function: Callable[[ModuleType], Any], module: ModuleType, _: str) -> 
     return True
 
 
-def _when_fully_loaded(action: Callable[[ModuleType], None], module: ModuleType) -> None:
-    """Run `action` now, or, if `module` is the one now importing torch, when its body has run."""
-    spec: Any = getattr(module, "__spec__", None)
-    if not getattr(spec, "_initializing", False) or not _is_executing(module):
-        action(module)
-        return
-
-    # No import hook can fire for an import already under way, but importlib clears this flag at its end.
-    base: Any = type(spec)
-
-    class NotifyingSpec(base):
-        def __setattr__(self, name: str, value: Any) -> None:
-            super().__setattr__(name, value)
-            if name == "_initializing" and not value and module.__name__ in sys.modules:
-                action(module)
-
-    spec.__class__ = NotifyingSpec
-
-
-def _is_executing(module: ModuleType) -> bool:
-    frame = inspect.currentframe()
-    while frame is not None:
-        if frame.f_globals is module.__dict__ and frame.f_code.co_name == "<module>":
-            return True
-        frame = frame.f_back
-    return False
-
-
 def install() -> None:
     """Arm every declared patch. Those armed before are left as they are."""
-    from wrapt import register_post_import_hook
-
     skipped = settings.SKIP_PATCHES.get()
     for declared in PATCHES:
-        if declared.state != "declared":
-            continue
-        if declared.name in skipped:
+        if declared.state == "declared" and declared.name in skipped:
             declared.state = "skipped"
-            continue
-        declared.state = "waiting"
-        register_post_import_hook(functools.partial(_when_fully_loaded, declared.apply), declared.module)
+        elif declared.state == "declared":
+            declared.state = "waiting"
+            after_import(declared.module, declared.apply)

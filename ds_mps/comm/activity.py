@@ -1,6 +1,7 @@
 """What the collectives are doing, for those who watch: the watchdog, advice and benchmarks."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 
 # Called as listener(operation, True) when a thread starts to wait for other ranks, and as
 # listener(operation, False) when it stops. Calls come from any thread and must be quick.
@@ -16,3 +17,17 @@ class Totals:
 
 
 totals = Totals()
+
+
+@contextlib.contextmanager
+def waiting(operation: str) -> Iterator[None]:
+    tell(operation, True)
+    try:
+        yield
+    finally:
+        tell(operation, False)
+
+
+def tell(operation: str, started: bool) -> None:
+    for listener in listeners:
+        listener(operation, started)

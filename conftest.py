@@ -1,0 +1,30 @@
+import pytest
+import torch
+
+from tests.support.ranks import Pools, is_emulated
+
+pytest_plugins = ["tests.support.logs"]
+
+
+def pytest_configure():
+    if not torch.backends.mps.is_available():
+        raise pytest.UsageError("There is no mps device. On Linux, run: ds-mps emulate -- pytest")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("emulator") and not is_emulated():
+        pytest.skip("needs the emulator's counters or faults, and this device is real")
+
+
+@pytest.fixture(scope="session")
+def ranks():
+    """`ranks(2).run(function, *args)` runs a module-level function on two ranks and returns their results."""
+    pools = Pools()
+    yield pools.get
+    pools.close()
+
+
+@pytest.fixture(params=[True, False], ids=["zero-copy", "copy"])
+def staging(request):
+    """The environment for each staging path, to pass as `env=`."""
+    return {"DS_MPS_ZERO_COPY": str(int(request.param))}

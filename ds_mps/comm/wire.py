@@ -1,0 +1,274 @@
+"""Carries out plans with gloo's `send` and `recv`. One thread at a time uses a Wire.
+
+macOS's gloo reads as many bytes as the receiver asked for, so a receive of the wrong length corrupts what
+follows. Hence each collective opens with frames of one fixed size, and no payload receive is posted until
+their headers agree.
+"""
+
+from collections import deque
+from typing import Any
+
+import torch
+
+from ds_mps.comm import agreement
+from ds_mps.comm.activity import totals
+from ds_mps.comm.algorithms import Plan, Step
+from ds_mps.comm.reductions import Reduction
+from ds_mps.comm.region import Part
+from ds_mps.errors import CollectiveError
+from ds_mps.transfer.layout import HOST, empty
+
+RESERVED_TAGS = range(0x7F00_0000, 0x8000_0000)
+_FRAME_TAG, _PAYLOAD_TAG = RESERVED_TAGS[:2]
+_HEADER_BYTES = 128
+# A payload up to this size rides in the frame, and the collective takes a single exchange.
+INLINE_BYTES = 4096
+FRAME_BYTES = _HEADER_BYTES + INLINE_BYTES
+CHUNK_BYTES = 2**20
+# Chunks under way at once, in each direction: enough to keep the link busy while we reduce.
+_CHUNKS_IN_FLIGHT = 8
+_spare_chunks: list[torch.Tensor] = []
+
+
+class DisagreementError(CollectiveError):
+    """Every rank raises this for the same call before any payload moves, so the group stays usable."""
+
+
+class _Frame:
+    def __init__(self) -> None:
+        tensor = empty(FRAME_BYTES, dtype=torch.uint8, device=HOST).zero_()
+        self.message = [tensor]
+        self.bytes = memoryview(tensor.numpy().data)
+        self._payload = tensor[_HEADER_BYTES:]
+        self._last = self._payload
+
+    def payload(self, dtype: torch.dtype, size: int) -> torch.Tensor:
+        last = self._last
+        if last.dtype != dtype or last.numel() != size:
+            last = self._last = self._payload.view(dtype)[:size]
+        return last
+
+
+class Wire:
+    def __init__(self, backend: Any, me: int, global_ranks: list[int]) -> None:
+        self.backend, self._me, self._names = backend, me, global_ranks
+        ranks = len(global_ranks)
+        # Each rank starts with a different peer, so that none gets all the first messages.
+        self._peers = [(me + distance) % ranks for distance in range(1, ranks)]
+        self._outbox = {peer: _Frame() for peer in self._peers}
+        self._inbox = {peer: _Frame() for peer in self._peers}
+        self._rounds_in_flight = max(2, _CHUNKS_IN_FLIGHT // max(1, ranks - 1))
+
+    def run(self, plan: Plan, dtype: torch.dtype, fields: bytes) -> None:
+        """Must be called in inference mode."""
+        inline = INLINE_BYTES // dtype.itemsize
+        sends = plan.first[0]
+        for peer, frame in self._outbox.items():
+            frame.bytes[: len(fields)] = fields
+            part = sends[peer]
+            if part and 0 < part[2] <= inline:
+                _read(part, frame.payload(dtype, part[2]))
+        if plan.size is None:
+            self._agree_in_pairs(plan, fields)
+        else:
+            self._agree(fields)
+        self._step(plan.first, plan.reduction, dtype, inline)
+        for step in plan.later:
+            self._step(step, plan.reduction, dtype, 0)
+
+    def _exchange_frames(self) -> None:
+        backend = self.backend
+        works = [backend.recv(frame.message, peer, _FRAME_TAG) for peer, frame in self._inbox.items()]
+        works += [backend.send(frame.message, peer, _FRAME_TAG) for peer, frame in self._outbox.items()]
+        for work in works:
+            work.wait()
+        totals.bytes_sent += FRAME_BYTES * len(self._peers)
+
+    def _agree(self, fields: bytes) -> None:
+        self._exchange_frames()
+        for peer, frame in self._inbox.items():
+            if frame.bytes[: len(fields)] != fields:
+                theirs = agreement.describe(bytes(frame.bytes[: len(fields)]))
+                raise _disagreement(
+                    f"rank {self._names[self._me]} called {agreement.describe(fields)}, "
+                    f"but rank {self._names[peer]} called {theirs}"
+                )
+
+    def _agree_in_pairs(self, plan: Plan, fields: bytes) -> None:
+        sizes = agreement.pair_sizes(plan)
+        balance = agreement.balance(self._me, sizes)
+        for peer, frame in self._outbox.items():
+            agreement.PAIRWISE.pack_into(frame.bytes, len(fields), *sizes[peer], balance)
+        self._agree(fields)
+        theirs = {peer: agreement.PAIRWISE.unpack_from(f.bytes, len(fields)) for peer, f in self._inbox.items()}
+        if agreement.cancels([balance, *(values[2] for values in theirs.values())]):
+            return
+        # Only the two ranks of a pair know its sizes, so each tells the others what it found.
+        found = [
+            f"rank {self._names[peer]} sends {sent} elements to rank {self._names[self._me]}, "
+            f"which expects {sizes[peer][1]}"
+            for peer, (sent, _, _) in theirs.items()
+            if sent != sizes[peer][1]
+        ][:1]
+        for frame in self._outbox.values():
+            frame.bytes[:] = "".join(found).encode().ljust(FRAME_BYTES)
+        self._exchange_frames()
+        found += [bytes(frame.bytes).decode().strip() for frame in self._inbox.values()]
+        raise _disagreement(f"in {agreement.describe(fields)}, {' and '.join(sorted(filter(None, found)))}")
+
+    def _step(self, step: Step, reduction: Reduction | None, dtype: torch.dtype, inline: int) -> None:
+        """Parts of up to `inline` elements came in the frames. The rest go in chunks."""
+        sends, receives, reduced = step
+        me = self._me
+        outgoing = [(peer, part) for peer in self._peers if (part := sends[peer]) and part[2] > inline]
+        incoming: list[tuple[int, Part]] = []
+        own, kept = sends[me], receives[me] if receives else reduced
+        if receives:
+            for peer, frame in self._inbox.items():
+                part = receives[peer]
+                if part and part[2] > inline:
+                    incoming.append((peer, part))
+                elif part and part[2]:
+                    _write(part, frame.payload(dtype, part[2]))
+            if not (own and kept and own[2]) or own == kept:
+                own = kept = None
+        elif reduced and reduced[2] > inline:
+            incoming = [(peer, reduced) for peer in self._peers]
+        elif reduced and reduced[2] and own and reduction:
+            arrived = {peer: frame.payload(dtype, reduced[2]) for peer, frame in self._inbox.items()}
+            self._reduce(reduction, arrived, own, reduced, [])
+        if outgoing or incoming:
+            self._stream(outgoing, incoming, own, kept, None if receives else reduction, dtype)
+        elif receives and own and kept:
+            _copy(own, kept, dtype)
+
+    def _stream(
+        self,
+        outgoing: list[tuple[int, Part]],
+        incoming: list[tuple[int, Part]],
+        own: Part | None,
+        kept: Part | None,
+        reduction: Reduction | None,
+        dtype: torch.dtype,
+    ) -> None:
+        chunk = CHUNK_BYTES // dtype.itemsize
+        longest = max(part[2] for _, part in outgoing + incoming)
+        starts = iter(range(0, longest, chunk))
+        rounds: deque[tuple[int, list[Any], dict[int, torch.Tensor], list[torch.Tensor]]] = deque()
+        targets = dict(incoming)
+        copy_own = reduction is None and own and kept
+        while True:
+            while len(rounds) < self._rounds_in_flight and (start := next(starts, None)) is not None:
+                rounds.append((start, *self._post(outgoing, incoming, start, chunk, reduction, dtype)))
+            if not rounds:
+                break
+            start, works, arrived, borrowed = rounds.popleft()
+            if copy_own and own and kept:  # While the sockets work.
+                size = chunk if start + chunk < longest else own[2]
+                _copy(_slice(own, start, size), _slice(kept, start, size), dtype)
+            # Sends too: the reduction may overwrite what they read.
+            for work in works:
+                work.wait()
+            if reduction and arrived and own and kept:
+                self._reduce(reduction, arrived, _slice(own, start, chunk), _slice(kept, start, chunk), borrowed)
+            else:
+                for peer, buffer in arrived.items():
+                    _write(_slice(targets[peer], start, chunk), buffer)
+            _spare_chunks.extend(borrowed)
+
+    def _post(
+        self,
+        outgoing: list[tuple[int, Part]],
+        incoming: list[tuple[int, Part]],
+        start: int,
+        chunk: int,
+        reduction: Reduction | None,
+        dtype: torch.dtype,
+    ) -> tuple[list[Any], dict[int, torch.Tensor], list[torch.Tensor]]:
+        """Start one chunk for each peer: gloo's handles, the buffers to empty later, and their memory."""
+        works, arrived = [], {}
+        borrowed: list[torch.Tensor] = []
+        for peer, (region, first, total) in incoming:
+            if (size := min(chunk, total - start)) > 0:
+                buffer = None if reduction else region.window(first + start, size)
+                if buffer is None:
+                    buffer = arrived[peer] = _borrow(dtype, size, borrowed)
+                works.append(self.backend.recv([buffer], peer, _PAYLOAD_TAG))
+        last_part, message = None, []
+        for peer, part in outgoing:
+            if start < part[2]:
+                if part is not last_part:
+                    last_part, message = part, [_readable(_slice(part, start, chunk), dtype, borrowed)]
+                works.append(self.backend.send(message, peer, _PAYLOAD_TAG))
+                totals.bytes_sent += message[0].nbytes
+        return works, arrived, borrowed
+
+    def _reduce(
+        self,
+        reduction: Reduction,
+        arrived: dict[int, torch.Tensor],
+        own: Part,
+        target: Part,
+        borrowed: list[torch.Tensor],
+    ) -> None:
+        spare = arrived[self._peers[0]]
+        arrived[self._me] = _readable(own, spare.dtype, borrowed)
+        values = [arrived[rank] for rank in range(len(arrived))]
+        region, start, size = target
+        out = region.window(start, size)
+        reduction(values, spare if out is None else out)
+        if out is None:
+            region.write_from(spare, start)
+
+
+def _disagreement(what: str) -> DisagreementError:
+    return DisagreementError(
+        f"The ranks disagree about a collective: {what}. Every rank of a group must make the same calls in "
+        "the same order, with matching sizes and dtypes. Look for a branch that only some ranks take."
+    )
+
+
+def _slice(part: Part, start: int, size: int) -> Part:
+    region, first, total = part
+    return region, first + start, max(0, min(size, total - start))
+
+
+def _borrow(dtype: torch.dtype, size: int, borrowed: list[torch.Tensor]) -> torch.Tensor:
+    try:
+        memory = _spare_chunks.pop()
+    except IndexError:
+        memory = empty(CHUNK_BYTES, dtype=torch.uint8, device=HOST)
+    borrowed.append(memory)
+    return memory.view(dtype)[:size]
+
+
+def _readable(part: Part, dtype: torch.dtype, borrowed: list[torch.Tensor]) -> torch.Tensor:
+    region, start, size = part
+    window = region.window(start, size)
+    return region.read_into(_borrow(dtype, size, borrowed), start) if window is None else window
+
+
+def _read(part: Part, buffer: torch.Tensor) -> None:
+    region, start, size = part
+    window = region.window(start, size)
+    if window is None:
+        region.read_into(buffer, start)
+    else:
+        buffer.copy_(window)
+
+
+def _write(part: Part, buffer: torch.Tensor) -> None:
+    region, start, size = part
+    window = region.window(start, size)
+    if window is None:
+        region.write_from(buffer, start)
+    else:
+        window.copy_(buffer)
+
+
+def _copy(source: Part, target: Part, dtype: torch.dtype) -> None:
+    chunk = CHUNK_BYTES // dtype.itemsize
+    for start in range(0, source[2], chunk):
+        borrowed: list[torch.Tensor] = []
+        _write(_slice(target, start, chunk), _readable(_slice(source, start, chunk), dtype, borrowed))
+        _spare_chunks.extend(borrowed)

@@ -1,0 +1,89 @@
+"""Streams and events for code written for CUDA.
+
+All our work goes to the device's default queue, which runs in order. So no stream needs to wait for
+another, and only the host ever has to wait.
+"""
+
+import contextlib
+import time
+from typing import Any
+
+import torch
+
+_MPS_DEVICE_TYPE = int(torch._C._autograd.DeviceType.MPS)
+
+
+class Event:
+    """Timed by the host, because `torch.mps.Event.elapsed_time` can hang before torch 2.15."""
+
+    def __init__(self, enable_timing: bool = False, blocking: bool = False, interprocess: bool = False):
+        self._timed = enable_timing
+        self._seconds: float | None = None
+        self._pending = False
+
+    def record(self, stream: object = None) -> None:
+        self._pending = True
+        if self._timed:
+            self.synchronize()
+            self._seconds = time.perf_counter()
+
+    def wait(self, stream: object = None) -> None:
+        pass
+
+    def synchronize(self) -> None:
+        if self._pending:
+            torch.mps.synchronize()
+            self._pending = False
+
+    def query(self) -> bool:
+        self.synchronize()
+        return True
+
+    def elapsed_time(self, end_event: "Event") -> float:
+        """Milliseconds from this event to `end_event`."""
+        if self._seconds is None or end_event._seconds is None:
+            raise RuntimeError("elapsed_time needs two recorded events made with enable_timing=True.")
+        return (end_event._seconds - self._seconds) * 1000
+
+
+class Stream(torch.Stream):
+    """The default queue. It is a `torch.Stream` so that `Tensor.record_stream` takes it."""
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> "Stream":
+        create: Any = super().__new__
+        return create(cls, stream_id=0, device_index=0, device_type=_MPS_DEVICE_TYPE)
+
+    def __enter__(self) -> "Stream":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        pass
+
+    def wait_event(self, event: Any) -> None:
+        pass
+
+    def wait_stream(self, stream: Any) -> None:
+        pass
+
+    def record_event(self, event: Any = None) -> Any:
+        event = Event() if event is None else event
+        event.record()
+        return event
+
+    def synchronize(self) -> None:
+        torch.mps.synchronize()
+
+    def query(self) -> bool:
+        self.synchronize()
+        return True
+
+
+_DEFAULT = Stream()
+
+
+def current_stream(device: object = None) -> Stream:
+    return _DEFAULT
+
+
+def stream(selected: object) -> contextlib.AbstractContextManager[None]:
+    return contextlib.nullcontext()

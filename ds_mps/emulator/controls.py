@@ -1,0 +1,49 @@
+"""What tests may ask of the emulator. Product code never imports this."""
+
+import ctypes
+from collections.abc import Callable, Iterable
+
+import torch
+
+from ds_mps.emulator import library
+
+WORK = ("bytes_to_host", "bytes_to_device", "synchronizations", "launches", "host_views")
+# Counted as well as raised, so that an `except` somewhere cannot hide them.
+FAULTS = ("unsynchronized_views", "stray_thread_calls", "unsafe_copies", "lent_bytes_touched")
+
+
+def counters() -> dict[str, int]:
+    """Totals since the process started."""
+    return {name: library.load().emu_counter(name.encode()) for name in WORK + FAULTS}
+
+
+def set_memory(nbytes: int) -> None:
+    """Set what `torch.mps.recommended_max_memory()` says; the allocation limit is a multiple of it."""
+    library.load().emu_set_memory(nbytes)
+
+
+def make_foreign(tensor: torch.Tensor) -> torch.Tensor:
+    """Make the host view of this storage fail, as for a tensor that safetensors loaded."""
+    library.load().emu_make_foreign(tensor.untyped_storage()._cdata)
+    return tensor
+
+
+def record_launch(tensors: Iterable[torch.Tensor]) -> None:
+    """Account for one kernel that may read and write `tensors`."""
+    handles = [tensor._cdata for tensor in tensors if tensor.is_mps]
+    if problem := library.load().emu_launch((ctypes.c_void_p * len(handles))(*handles), len(handles)):
+        raise RuntimeError(problem.decode())
+
+
+def lend(tensor: torch.Tensor, *, written: bool) -> Callable[[], None]:
+    """Refuse device work that races with the host's use of `tensor`, until the result is called."""
+    native = library.load()
+    storage = tensor.untyped_storage()
+    address = storage.data_ptr()
+    loan = native.emu_lend(tensor.data_ptr(), tensor.nbytes if tensor.is_contiguous() else 0, written)
+
+    def take_back() -> None:
+        native.emu_take_back(loan)
+        assert storage.data_ptr() == address, "mps emulator: a storage was swapped while it was lent"
+
+    return take_back

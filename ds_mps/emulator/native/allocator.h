@@ -1,0 +1,89 @@
+// Device memory: host memory with a Mac's limit, statistics and out-of-memory error.
+namespace emu {
+
+struct Block {
+  c10::DataPtr host;
+  size_t size;
+  bool foreign = false;
+};
+
+class Allocator final : public c10::DeviceAllocator {
+  std::mutex mutex_;
+  c10::CachingDeviceAllocator::DeviceStats stats_;
+  std::optional<double> fraction_;
+
+  static double ratio_from(const char* variable, double otherwise) {
+    const char* text = std::getenv(variable);
+    return text ? std::atof(text) : otherwise;
+  }
+
+  // A Mac reads these variables at the first allocation.
+  double fraction() {
+    if (!fraction_) {
+      double high = ratio_from("PYTORCH_MPS_HIGH_WATERMARK_RATIO", 1.7);
+      double low = ratio_from("PYTORCH_MPS_LOW_WATERMARK_RATIO", 1.4);
+      TORCH_CHECK(high == 0 || low <= high, "invalid low watermark ratio ", low);
+      fraction_ = high;
+    }
+    return *fraction_;
+  }
+
+  template <typename Change>
+  void each_stat(Change change) {
+    for (auto* stat : {&stats_.allocated_bytes, &stats_.reserved_bytes, &stats_.active_bytes}) change((*stat)[0]);
+  }
+
+  void reserve(size_t size) {
+    std::lock_guard lock(mutex_);
+    auto limit = static_cast<size_t>(fraction() * recommended);
+    using c10::CachingAllocator::format_size;
+    TORCH_CHECK(limit == 0 || current() + size <= limit, "MPS backend out of memory (MPS allocated: ",
+                format_size(current()), ", other allocations: 0 bytes, max allowed: ", format_size(limit),
+                "). Tried to allocate ", format_size(size), " on shared pool.");
+    each_stat([&](auto& stat) { stat.increase(size); });
+  }
+
+ public:
+  size_t recommended = 0;
+
+  static Allocator& get() {
+    static auto* instance = new Allocator;  // Never destroyed: tensors outlive static destructors.
+    return *instance;
+  }
+
+  static void release(void* context) {
+    std::unique_ptr<Block> block(static_cast<Block*>(context));
+    std::lock_guard lock(get().mutex_);
+    get().each_stat([&](auto& stat) { stat.decrease(block->size); });
+  }
+
+  static Block* block_of(const c10::StorageImpl& storage) {
+    return storage.data_ptr().cast_context<Block>(&release);
+  }
+
+  // Take over memory that a CPU kernel allocated for its result.
+  c10::DataPtr adopt(c10::DataPtr host, size_t size) {
+    if (size == 0) return {nullptr, kDevice};
+    reserve(size);
+    void* data = host.get();
+    return {data, new Block{std::move(host), size}, &release, kDevice};
+  }
+
+  c10::DataPtr allocate(size_t size) override;
+
+  size_t current() const { return stats_.allocated_bytes[0].current; }
+  void set_fraction(double fraction) { fraction_ = fraction; }
+  void copy_data(void* to, const void* from, size_t size) const override { std::memcpy(to, from, size); }
+  bool initialized() override { return true; }
+  void emptyCache(c10::MempoolId_t) override {}
+  void recordStream(const c10::DataPtr&, c10::Stream) override {}
+  c10::CachingDeviceAllocator::DeviceStats getDeviceStats(c10::DeviceIndex) override { return stats_; }
+  void resetAccumulatedStats(c10::DeviceIndex) override {
+    each_stat([](auto& stat) { stat.reset_accumulated(); });
+  }
+  void resetPeakStats(c10::DeviceIndex) override {
+    each_stat([](auto& stat) { stat.reset_peak(); });
+  }
+};
+
+}  // namespace emu

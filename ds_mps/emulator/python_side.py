@@ -1,0 +1,85 @@
+"""The parts of the device that a Mac's torch has in its Python bindings."""
+
+import importlib
+import threading
+from typing import Any
+
+import torch
+
+from ds_mps.emulator import library, operators
+
+# Composite on Linux, but their bodies pick a backend that only a Mac's build contains.
+_ALSO_ON_HOST = ["convolution", "convolution_backward", "native_layer_norm", "native_group_norm"]
+_native = library.load()
+_libraries: list[torch.library.Library] = []
+
+
+def _host_alias_storage(storage: torch.UntypedStorage) -> torch.UntypedStorage:
+    alias = torch.UntypedStorage()
+    if problem := _native.emu_alias_storage(storage._cdata, alias._cdata):
+        # A Mac raises the first kind. The rest must get past code that falls back on RuntimeError.
+        raise (RuntimeError if problem.startswith(b"getHostAlias") else AssertionError)(problem.decode())
+    return alias
+
+
+def _compile_shader(source: str) -> Any:
+    return importlib.import_module("ds_mps.emulator.metal").compile_shader(source)
+
+
+def _attention(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    attn_mask: torch.Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    **options: Any,
+) -> torch.Tensor:
+    if attn_mask is not None and attn_mask.dtype == torch.bool:
+        attn_mask = torch.zeros_like(attn_mask, dtype=query.dtype).masked_fill(~attn_mask, -torch.inf)
+    math = torch.ops.aten._scaled_dot_product_attention_math
+    return math(query, key, value, attn_mask, dropout_p, is_causal, **options)[0]
+
+
+def _restore(storage: torch.UntypedStorage, location: str) -> torch.UntypedStorage | None:
+    if not location.startswith("mps"):
+        return None
+    return torch.empty(0, dtype=torch.uint8).set_(storage).to("mps").untyped_storage()
+
+
+def _register_operators() -> None:
+    has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
+    with_cpu_kernel = [name for name in operators.with_mps_kernels() if has_kernel(f"aten::{name}", "CPU")]
+    for name in dict.fromkeys(with_cpu_kernel + _ALSO_ON_HOST):
+        full = f"aten::{name}"
+        if not has_kernel(full, "MPS") and not has_kernel(full, "CompositeImplicitAutograd"):
+            _native.emu_run_on_host(name.encode())
+    aten = torch.library.Library("aten", "IMPL")
+    for key in ("MPS", "AutogradMPS"):
+        aten.impl("scaled_dot_product_attention", _attention, key)
+    _libraries.append(aten)
+
+
+def _forbid_our_threads() -> None:
+    thread_class: Any = threading.Thread
+    bootstrap = thread_class._bootstrap_inner
+
+    def checked_bootstrap(thread: threading.Thread) -> None:
+        if thread.name.startswith("ds_mps"):
+            _native.emu_forbid_this_thread()
+        bootstrap(thread)
+
+    thread_class._bootstrap_inner = checked_bootstrap
+
+
+def install() -> None:
+    vars(torch._C).update(
+        _has_mps=True,
+        _mps_host_alias_storage=_host_alias_storage,
+        _mps_compileShader=_compile_shader,
+        _mps_get_name=lambda: "emulated on Linux",
+        _mps_get_core_count=lambda: 1,
+    )
+    torch.serialization.register_package(19, lambda storage: None, _restore)
+    _register_operators()
+    _forbid_our_threads()

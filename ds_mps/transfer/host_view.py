@@ -1,0 +1,56 @@
+"""Zero-copy: a CPU tensor over the very memory of an mps tensor."""
+
+import functools
+
+import torch
+
+from ds_mps import settings
+from ds_mps.log import warn_once
+from ds_mps.transfer.layout import HOST, empty
+
+
+def host_view(tensor: torch.Tensor) -> torch.Tensor | None:
+    """The view, or None for a storage that has none, such as one that safetensors made.
+
+    Check `zero_copy_works()` and synchronise first. Never keep a view: it goes stale when the storage
+    is resized or swapped.
+    """
+    try:
+        storage = torch.mps._host_alias_storage(tensor.untyped_storage())
+    except RuntimeError:
+        return None
+    view = empty(0, dtype=tensor.dtype, device=HOST)
+    return view.set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
+
+
+def zero_copy_works() -> bool:
+    """Whether views are switched on and passed their check. The first call opens the device."""
+    return settings.ZERO_COPY.get() and _probe()
+
+
+@functools.cache
+def _probe() -> bool:
+    problem = view_problem()
+    if problem:
+        warn_once(f"Zero-copy is off, so collectives copy through the host, which is slower: {problem}.")
+    return problem is None
+
+
+def view_problem() -> str | None:
+    """The view rests on a private torch function, so try a round trip: what went wrong, if anything."""
+    try:
+        with torch.inference_mode():
+            pattern = torch.arange(1031, dtype=torch.int32, device=HOST)
+            tensor = (pattern.to("mps") * 3)[7:]
+            torch.mps.synchronize()
+            view = host_view(tensor)
+            if view is None:
+                return "torch gave no host view of an ordinary mps tensor"
+            if not torch.equal(view, pattern[7:] * 3):
+                return "the host view does not show what the device wrote"
+            view.neg_()
+            if not torch.equal((tensor + 1).cpu(), 1 - pattern[7:] * 3):
+                return "the device does not see what was written to the host view"
+    except (AttributeError, RuntimeError, TypeError) as error:
+        return f"taking a host view failed ({error})"
+    return None

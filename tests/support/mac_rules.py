@@ -1,0 +1,42 @@
+"""Checks for mistakes that only a Mac would punish."""
+
+import contextlib
+
+from ds_mps.comm import call, channel
+from ds_mps.emulator import controls
+from tests.support.ranks import is_emulated
+
+
+@contextlib.contextmanager
+def no_faults():
+    """Fail if the emulator refused anything, even where the error was caught."""
+    before = controls.counters() if is_emulated() else {}
+    yield
+    after = controls.counters() if before else {}
+    faults = {name: after[name] - before[name] for name in controls.FAULTS if after.get(name) != before.get(name)}
+    assert not faults, f"the emulator counted {faults}"
+
+
+def install():
+    """Tell the emulator which bytes an asynchronous collective is using."""
+    if not is_emulated():
+        return
+    loans = {}
+    start, run = channel.Job.__init__, call.Call.run
+
+    def lending_start(job, owner, started, afterwards):
+        loans[id(started)] = [
+            controls.lend(region.tensor, written=region in started.writes)
+            for region in started.reads + started.writes
+            if region.tensor.is_mps and not region.copied
+        ]
+        start(job, owner, started, afterwards)
+
+    def returning_run(running, wire):
+        try:
+            run(running, wire)
+        finally:
+            for take_back in loans.pop(id(running), ()):
+                take_back()
+
+    channel.Job.__init__, call.Call.run = lending_start, returning_run
