@@ -1,20 +1,13 @@
 """Where DeepSpeed's use of its ops assumes CUDA's kernels or CUDA's compiler."""
 
 import math
-import sys
 from collections.abc import Callable
-from types import SimpleNamespace
 from typing import Any
 
+from ds_mps.hooks.deepspeed_startup import deepspeed_is_on_mps
 from ds_mps.patching import patch
 
 _SMALLEST_GROUP = 64  # with a 4-byte scale each, smaller groups would send much of what 8 bits save
-
-
-def _on_mps() -> bool:
-    from deepspeed.accelerator import get_accelerator
-
-    return bool(get_accelerator().device_name() == "mps")
 
 
 @patch(
@@ -23,7 +16,7 @@ def _on_mps() -> bool:
     remove_when="DeepSpeed compiles Muon only on request, with the accelerator's backend.",
 )
 def leave_muon_uncompiled(original: Callable[[], Any]) -> Any:
-    return (lambda function: function) if _on_mps() else original()
+    return (lambda function: function) if deepspeed_is_on_mps() else original()
 
 
 @patch(
@@ -32,7 +25,7 @@ def leave_muon_uncompiled(original: Callable[[], Any]) -> Any:
     remove_when="ds_report asks each builder whether it is installed.",
 )
 def report_ops_truly(original: Callable[..., None], verbose: bool = True) -> None:
-    if not _on_mps():
+    if not deepspeed_is_on_mps():
         return original(verbose)
     from ds_mps.op_builder.report import op_table
 
@@ -48,7 +41,7 @@ def quantize_weights_of_any_size(
     original: Callable[..., Any], self: Any, param: Any, groups: int | None = None
 ) -> Any:
     length = param.numel()
-    if groups is None and length % 8 and _on_mps():
+    if groups is None and length % 8 and deepspeed_is_on_mps():
         if length not in self.group_size_cache:
             self.group_size_cache[length] = length // _group_size(length, self.target_group_size)
         groups = self.group_size_cache[length]
@@ -64,18 +57,29 @@ def _group_size(length: int, target: int) -> int:
 
 @patch(
     "deepspeed.runtime.comm.coalesced_collectives:all_to_all_quant_reduce",
-    why="Quantized gradients are summed in fp16, where small bf16 and fp32 gradients silently become zero.",
-    remove_when="DeepSpeed dequantizes gradients to float32 or to their own dtype.",
+    why="Quantized gradients take four collectives each, and are summed in fp16, where small ones vanish.",
+    remove_when="DeepSpeed sends a bucket of quantized gradients at once, and sums them in float32.",
     required=True,
 )
-def sum_quantized_gradients_in_float32(
-    original: Callable[..., Any], tensors: list[Any], *args: Any, **kwargs: Any
+def send_quantized_gradients_together(
+    original: Callable[..., Any], tensors: list[Any], groups: dict[str, Any]
 ) -> Any:
-    if not _on_mps():
-        return original(tensors, *args, **kwargs)
-    from ds_mps.kernels import quantizer
+    if not deepspeed_is_on_mps():
+        return original(tensors, groups)
+    from deepspeed import comm
+    from deepspeed.runtime.comm.coalesced_collectives import reduce_scatter_coalesced
 
-    module: Any = sys.modules["deepspeed.runtime.comm.coalesced_collectives"]
-    module.quantizer_module = SimpleNamespace(**{**vars(quantizer), "dequantize": quantizer.dequantize_fp32})
-    partitions = original(tensors, *args, **kwargs)
-    return [partition.to(tensor.dtype) for partition, tensor in zip(partitions, tensors, strict=True)]
+    from ds_mps.kernels.gradient_exchange import average_partitions
+
+    # As in DeepSpeed, biases and norms keep their precision. With one device to a node, its first
+    # exchange, within the node, has nothing to do.
+    matrices = [tensor.detach() for tensor in tensors if _is_matrix(tensor)]
+    others = [tensor for tensor in tensors if not _is_matrix(tensor)]
+    rank, world_size = comm.get_rank(), comm.get_world_size()
+    quantized = iter(matrices and average_partitions(matrices, rank, world_size, comm.all_to_all_single))
+    exact = iter(others and reduce_scatter_coalesced(others))
+    return [next(quantized if _is_matrix(tensor) else exact) for tensor in tensors]
+
+
+def _is_matrix(tensor: Any) -> bool:
+    return bool(tensor.dim() > 1 and tensor.numel())
