@@ -8,13 +8,15 @@ import torch
 
 
 def map_tensors(function: Callable[[torch.Tensor], Any], value: Any) -> Any:
+    return map_leaves(lambda leaf: function(leaf) if isinstance(leaf, torch.Tensor) else leaf, value)
+
+
+def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
     """A nest of the same types. A container in which nothing changed is returned itself."""
-    if isinstance(value, torch.Tensor):
-        return function(value)
     if not isinstance(value, tuple | list | MutableMapping):
-        return value
+        return function(value)
     before = dict(value.items() if isinstance(value, MutableMapping) else enumerate(value))
-    after = {key: map_tensors(function, item) for key, item in before.items()}
+    after = {key: map_leaves(function, item) for key, item in before.items()}
     if all(after[key] is item for key, item in before.items()):
         return value
     if isinstance(value, tuple):

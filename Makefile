@@ -1,0 +1,37 @@
+# make demo     fine-tune distilgpt2 (ARGS="--resume" passes arguments to the example)
+# make test     lint, types, the import contract and the tests
+# make matrix   every test, the slow ones too; TORCH=2.16.0 picks another torch
+
+PYTHON ?= python3
+TORCH ?= 2.13.0
+VENV ?= $(if $(filter 2.13.0,$(TORCH)),.venv,.venv-$(TORCH))
+BIN := $(VENV)/bin
+# Linux has no mps device, so there everything runs under the emulator, which says so.
+ON_MPS := $(if $(filter Darwin,$(shell uname -s)),,$(BIN)/ds-mps emulate --)
+
+.PHONY: demo test lint matrix
+
+demo: $(VENV)/.examples
+	DS_ACCELERATOR=mps $(ON_MPS) $(BIN)/deepspeed examples/train.py $(ARGS)
+
+test: lint
+	$(ON_MPS) $(BIN)/pytest -m "not slow" $(ARGS)
+
+matrix: $(VENV)/.dev
+	$(ON_MPS) $(BIN)/pytest $(ARGS)
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+$(BIN)/python:
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 10) or sys.exit("ds_mps needs Python 3.10 or newer, and $(PYTHON) is %d.%d. Install a newer one and name it: make PYTHON=python3.12 demo" % sys.version_info[:2])'
+	$(PYTHON) -m venv $(VENV)
+
+# torch goes first, so that no other package picks its version.
+$(VENV)/.examples $(VENV)/.dev: $(VENV)/.%: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet "torch==$(TORCH)"
+	$(BIN)/python -m pip install --quiet --editable ".[$*]" "torch==$(TORCH)"
+	touch $@
