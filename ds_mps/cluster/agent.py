@@ -5,18 +5,16 @@ It imports no torch, so it starts at once and works where torch is broken.
 
 import contextlib
 import dataclasses
-import errno
 import os
 import queue
 import signal
-import socket
 import sys
 import threading
 import traceback
 from typing import Any
 
 import ds_mps
-from ds_mps.cluster import checkup, machine, macos, messages, speed
+from ds_mps.cluster import checkup, machine, macos, messages, ports, speed
 from ds_mps.cluster.messages import Message
 from ds_mps.cluster.supervisor import Supervisor
 from ds_mps.cluster.workspace import Kind, Workspace
@@ -62,19 +60,11 @@ class Requests:
         except OSError as error:
             return {"failure": error.strerror or str(error)}
 
-    def free_port(self, address: str, port: int) -> int | None:
-        """`port` if nothing listens on it, or any free one for 0."""
-        # torch's store listens on every address, and macOS checks each of these apart from the others.
-        for family, where in ((socket.AF_INET, ""), (socket.AF_INET, address), (socket.AF_INET6, "::")):
-            try:
-                with socket.create_server((where, port), family=family) as server:
-                    port = server.getsockname()[1]
-            except OSError as error:
-                if error.errno == errno.EADDRINUSE:
-                    return None
-                if family == socket.AF_INET:  # IPv6 may be turned off.
-                    raise
-        return port
+    def port_is_free(self, port: int) -> bool:
+        return ports.is_free(port)
+
+    def free_port(self) -> int:
+        return ports.choose()
 
     def checkup(self) -> list[Message]:
         return [dataclasses.asdict(finding) for finding in checkup.examine(self._workspace.env)]

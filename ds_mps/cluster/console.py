@@ -19,6 +19,7 @@ class Console:
     def __init__(self, log_folder: str | None = None) -> None:
         self._stderr: dict[int, bytes] = collections.defaultdict(bytes)
         self._unfinished: tuple[int, str] | None = None
+        self._at_line_start = True
         self._logs = None if log_folder is None else Path(log_folder, time.strftime("%Y%m%d%H%M%S"))
         if self._logs:
             try:
@@ -38,14 +39,16 @@ class Console:
         text = re.sub(rb"(\r\n|\n|\r)(?=[^\r])", rb"\1" + prefix, data)
         if self._unfinished != (rank, stream):
             self.finish_line()
-            text = text if data.startswith(b"\r") else prefix + text
+        if self._at_line_start and not data.startswith(b"\r"):
+            text = prefix + text
         _write(stream, text)
         self._unfinished = None if data.endswith(b"\n") else (rank, stream)
+        self._at_line_start = data.endswith((b"\n", b"\r"))
 
     def finish_line(self) -> None:
         if self._unfinished:
             _write(self._unfinished[1], b"\n")
-        self._unfinished = None
+        self._unfinished, self._at_line_start = None, True
 
     def stderr(self, rank: int) -> str:
         return self._stderr[rank].decode(errors="replace")

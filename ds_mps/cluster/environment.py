@@ -14,7 +14,7 @@ _PREFIXES = (
     *("HF_", "TRANSFORMERS_", "TOKENIZERS_", "WANDB_", "MLFLOW_"),
 )
 _OF_THIS_INTERPRETER = ("PYTHONHOME", "PYTHONEXECUTABLE")
-_NAME = re.compile(r"[A-Za-z_]\w*")
+_NAME = re.compile(r"[^\s\0]+")
 
 
 def forwarded(requested: Iterable[str] = ()) -> dict[str, str]:

@@ -27,7 +27,7 @@ def launch(job: Job) -> int:
     with connect(job.hosts, job.access, events) as sessions, _awake():
         link, port = preflight.prepare(job, sessions)
         address = job.master_address or link.ends[0].address
-        homes = {}
+        homes: dict[int, Session] = {}
         for node, session in enumerate(sessions):
             ranks = job.ranks_on(node, link.ends[node].name, address, port)
             homes |= {rank.number: session for rank in ranks}

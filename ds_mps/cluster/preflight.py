@@ -23,18 +23,17 @@ def prepare(job: Job, sessions: Sequence[Session]) -> tuple[Link, int]:
     for difference in differences:
         logger.warning(difference.detail)
     _check_files(job, sessions)
-
-    (link, *slower), failures = find_links(machines, job.chosen_interface, _MEASURE_SECONDS)
-    port = sessions[0].call("free_port", address=link.ends[0].address, port=job.master_port)
-    if port is None:
+    if job.master_port and not sessions[0].call("port_is_free", port=job.master_port):
         raise HostError(
             f"Port {job.master_port} is in use on {job.hosts[0].name}, perhaps by another job.",
             "Stop that program, or choose another port with --master_port.",
         )
+
+    (link, *slower), failures = find_links(machines, job.chosen_interface, _MEASURE_SECONDS)
     for failure in failures:
         logger.warning(failure.problem)
     logger.info(" ".join([f"Using {link}.", *(f"Slower: {other}." for other in slower)]))
-    return link, port
+    return link, job.master_port or sessions[0].call("free_port")
 
 
 def _check_files(job: Job, sessions: Sequence[Session]) -> None:

@@ -13,6 +13,7 @@ import psutil
 from ds_mps import patching, settings
 from ds_mps.cluster import messages
 from ds_mps.cluster.findings import Finding
+from ds_mps.errors import PatchError
 
 _GIB = 2**30
 _LEFT_FOR_MACOS = 8 * _GIB
@@ -79,14 +80,14 @@ def _deepspeed() -> Iterator[Finding]:
 
 
 def _zero_copy() -> Iterator[Finding]:
-    from ds_mps.transfer.host_view import zero_copy_works
+    from ds_mps.transfer.host_view import view_problem
 
     if not settings.ZERO_COPY.get():
         yield Finding("zero-copy", "warning", "DS_MPS_ZERO_COPY turns it off.", "Unset it for more speed.")
-    elif zero_copy_works():
+    elif (problem := view_problem()) is None:
         yield Finding("zero-copy", "ok", "collectives work on the GPU's memory in place")
     else:
-        detail = "The host view failed its round trip, so collectives copy: right, but slower."
+        detail = f"Collectives copy, which is right but slower, because {problem}."
         yield Finding("zero-copy", "problem", detail, REMEDIES["zero-copy"])
 
 
@@ -120,7 +121,7 @@ def _patches() -> Iterator[Finding]:
 
 
 def _patch(patch: patching.Patch) -> Finding:
-    name, remedy = f"patch {patch.name}", "Upgrade ds-mps, or install a version listed in its README."
+    name, remedy = f"patch {patch.name}", REMEDIES["patches"]
     data = {"target": patch.target, "why": patch.why, "remove_when": patch.remove_when}
     try:
         importlib.import_module(patch.module)  # A patch waits until its module is imported.
@@ -165,7 +166,8 @@ def main() -> None:
         try:
             findings = list(STEPS[step]())
         except Exception as error:
-            findings = [Finding(step, "problem", _describe(error), REMEDIES[step])]
+            remedy = REMEDIES["patches" if isinstance(error, PatchError) else step]
+            findings = [Finding(step, "problem", _describe(error), remedy)]
         sys.stdout.buffer.write(
             messages.encode({"findings": [dataclasses.asdict(each) for each in findings]})
         )

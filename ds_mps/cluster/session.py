@@ -36,7 +36,7 @@ class Session:
     def __init__(self, host: Host, access: Access, events: Events, *, alone: bool) -> None:
         self.host, self._access, self._events = host, access, events
         self._replies: queue.SimpleQueue[Message | None] = queue.SimpleQueue()
-        self._stderr = tempfile.TemporaryFile("a+b")  # noqa: SIM115 (closed by `end`)
+        self._stderr = tempfile.TemporaryFile()  # noqa: SIM115 (closed by `end`)
         self._started = time.monotonic()
         env = None
         if access.is_local(host) and not alone:
@@ -70,8 +70,7 @@ class Session:
         self._events.put((self, {"event": "closed"}))
 
     def stderr(self) -> str:
-        self._stderr.seek(0)
-        return self._stderr.read().decode(errors="replace").replace("\r", "")
+        return os.pread(self._stderr.fileno(), 2**20, 0).decode(errors="replace").replace("\r", "")
 
     def greet(self) -> None:
         """Wait for the agent's first message, or raise with the reason why none came."""

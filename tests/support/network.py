@@ -202,9 +202,11 @@ class Network:
         host.home = folder / f"{host.name}-home"
         host.home.mkdir()
         host.authorized_keys = Path(shutil.copy(folder / "user_key.pub", folder / f"{host.name}.keys"))
+        cache = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"  # It holds the built emulator.
         config.write_text(
             f"HostKey {folder}/host_key\nAuthorizedKeysFile {host.authorized_keys}\nPidFile {pid_file}\n"
-            f"SetEnv HOME={host.home}\nStrictModes no\nUsePAM no\nPasswordAuthentication no\n"
+            f'SetEnv "HOME={host.home}" "XDG_CACHE_HOME={cache}"\n'
+            "StrictModes no\nUsePAM no\nPasswordAuthentication no\n"
             "KbdInteractiveAuthentication no\nPermitUserRC no\n"
         )
         command = host.command(_tool("sshd"), "-D", "-f", config, "-E", log)

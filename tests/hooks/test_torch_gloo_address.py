@@ -1,0 +1,24 @@
+import pytest
+
+from tests.support import processes
+
+# gloo itself knows no interface of this name, so the group can only form on the address that we give it.
+SCRIPT = """
+import datetime, socket, types, psutil, torch, torch.distributed as dist
+
+psutil.net_if_addrs = lambda: {"cable0": [
+    types.SimpleNamespace(family=socket.AF_INET6, address="fe80::1%cable0"),
+    types.SimpleNamespace(family=socket.AF_INET, address="127.0.0.1"),
+]}
+group = dist.ProcessGroupGloo(dist.HashStore(), 0, 1, timeout=datetime.timedelta(seconds=7))
+group.allreduce([torch.ones(1)]).wait()
+print("timeout", group.options._timeout.seconds)
+"""
+
+
+@pytest.mark.parametrize(
+    ("skipped", "outcome"), [("", "timeout 7"), ("gloo_on_ipv4", "Unable to find address")]
+)
+def test_gloo_is_given_the_interfaces_ipv4_address(skipped, outcome):
+    env = {"GLOO_SOCKET_IFNAME": "cable0", "DS_MPS_SKIP_PATCHES": skipped}
+    assert outcome in processes.python(SCRIPT, env=env, check=False).stdout
