@@ -1,0 +1,120 @@
+"""One save on one disk: a hidden folder that is filled, marked complete, and then moved into place."""
+
+import contextlib
+import fcntl
+import os
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+
+from ds_mps.cluster.checkpoints import manifest
+
+PREFIX = ".ds_mps-save-"
+LATEST = "latest"
+
+
+def files_in(folder: Path) -> list[str]:
+    return sorted(
+        (Path(parent) / name).relative_to(folder).as_posix()
+        for parent, _, names in os.walk(folder)
+        for name in names
+    )
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError:
+        if not path.is_dir():  # Some network file systems cannot sync a folder.
+            raise
+    finally:
+        os.close(descriptor)
+
+
+class Staging:
+    def __init__(self, destination: Path, save: str) -> None:
+        self.destination, self.save = destination, save
+        self._root = destination / f"{PREFIX}{save}"
+        self.folder = self._root / "files"
+
+    @classmethod
+    def left_in(cls, destination: Path) -> list["Staging"]:
+        return [
+            cls(destination, path.name.removeprefix(PREFIX))
+            for path in sorted(destination.glob(f"{PREFIX}*"))
+        ]
+
+    def create(self) -> bool:
+        """True for exactly one of the ranks that see this disk."""
+        self.destination.mkdir(parents=True, exist_ok=True)
+        try:
+            self._root.mkdir()
+        except FileExistsError:
+            return False
+        self.folder.mkdir()
+        return True
+
+    def sign(self, rank: int) -> None:
+        (self._root / "keeper").write_text(str(rank))
+
+    def signer(self) -> int:
+        return int((self._root / "keeper").read_text())
+
+    @contextlib.contextmanager
+    def lock(self, *, wait: bool) -> Iterator[bool]:
+        """Whether the save is ours to handle. A live job holds the lock; a killed one has dropped it."""
+        with contextlib.ExitStack() as stack:
+            try:
+                file = stack.enter_context((self._root / "lock").open("a"))
+                fcntl.flock(file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+                ours = self._root.exists()
+            except (BlockingIOError, FileNotFoundError):
+                ours = False
+            except OSError:  # a file system without locks
+                ours = True
+            yield ours
+
+    def flush(self) -> None:
+        for name in files_in(self.folder):
+            _sync(self.folder / name)
+
+    def mark_complete(self) -> None:
+        """Record that every disk has all of its files. From here on, the save is finished, never undone."""
+        with contextlib.suppress(FileNotFoundError):  # Another process has just finished it.
+            (self._root / "complete").touch()
+            _sync(self._root)
+
+    @property
+    def is_complete(self) -> bool:
+        return (self._root / "complete").exists()
+
+    def move_into_place(self) -> None:
+        """Safe to run again after a kill at any point.
+
+        The old files all go before the first new one comes, so no reader sees a mixture of two saves.
+        """
+        names = sorted(files_in(self.folder), key=lambda name: Path(name).name == LATEST)
+        for name in [*self._superseded(names), *names]:
+            if Path(name).name != LATEST:
+                (self.destination / name).unlink(missing_ok=True)
+        for parent, _, _ in os.walk(self.folder):
+            (self.destination / Path(parent).relative_to(self.folder)).mkdir(exist_ok=True)
+        for name in names:
+            shutil.move(self.folder / name, self.destination / name)
+        for folder in {(self.destination / name).parent for name in names}:
+            _sync(folder)
+        self.discard()
+
+    def _superseded(self, names: list[str]) -> Iterator[str]:
+        """The files of earlier saves under the same tags, such as shards copied here from another Mac."""
+        for tag in (Path(name).parent for name in names if Path(name).name == manifest.NAME):
+            with contextlib.suppress(manifest.CheckpointError):
+                if old := manifest.read(self.destination / tag):
+                    listed = {name for part in old.parts for name in part.files}
+                    yield from (
+                        str(tag / name) for name in files_in(self.destination / tag) if name in listed
+                    )
+
+    def discard(self) -> None:
+        shutil.rmtree(self._root, ignore_errors=True)

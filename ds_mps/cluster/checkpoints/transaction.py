@@ -1,0 +1,95 @@
+"""A save that takes effect on all disks or on none. Every rank of the team makes the same calls."""
+
+import contextlib
+import os
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from ds_mps.cluster.checkpoints import disks
+from ds_mps.cluster.checkpoints.manifest import Part
+from ds_mps.cluster.checkpoints.staging import Staging, files_in
+from ds_mps.log import notice_once
+
+
+class Transaction:
+    """Write into `folder`, then `share`, then `commit`. Until then, nothing at the destination changes."""
+
+    def __init__(self, team: disks.Team, destination: Path) -> None:
+        self._team = team
+        # Names sort by age. os.urandom, since the script may have seeded `random`.
+        self.save = team.gather(f"{time.time_ns():x}-{os.urandom(4).hex()}")[0]
+        self._staging = Staging(destination, self.save)
+        self.folder = self._staging.folder
+        self.keeps_disk = self._staging.create()
+        self._keeper = team.rank
+
+    def _find_keeper(self) -> None:
+        # Host names cannot tell who shares a disk: two Macs may mount one, and two ranks may use two.
+        if self.keeps_disk:
+            self._staging.sign(self._team.rank)
+        self._team.meet()
+        self._keeper = self._staging.signer()
+
+    def share(
+        self,
+        wanted: Callable[[str], bool],
+        folder: Path | None = None,
+        files: Callable[[Path], list[str]] = files_in,
+    ) -> list[Part]:
+        """Once all ranks have written, copy the `wanted` among `files(folder)` to the disks that lack them."""
+        folder = folder or self.folder
+        self._team.meet()
+        return disks.share(self._team, folder, self._keeper, files(folder) if self.keeps_disk else [], wanted)
+
+    def commit(self) -> None:
+        self._team.meet()
+        for step in (self._staging.flush, self._staging.mark_complete, self._staging.move_into_place):
+            if self.keeps_disk:
+                step()
+            self._team.meet()
+
+    @contextlib.contextmanager
+    def under_way(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            if self.keeps_disk:
+                stack.enter_context(self._staging.lock(wait=True))
+            self._find_keeper()
+            try:
+                yield
+            finally:
+                # With others in the team, one of them may have marked this save complete already.
+                if self._team.size == 1 and not self._staging.is_complete:
+                    self._staging.discard()
+
+
+@contextlib.contextmanager
+def saving(team: disks.Team, destination: Path) -> Iterator[Transaction]:
+    """Commits when the block ends without an error."""
+    recover(team, destination)
+    for abandoned in Staging.left_in(destination):
+        with abandoned.lock(wait=False) as ours:
+            if ours and not abandoned.is_complete:
+                abandoned.discard()
+    transaction = Transaction(team, destination)
+    with transaction.under_way():
+        yield transaction
+        transaction.commit()
+
+
+def recover(team: disks.Team, destination: Path) -> None:
+    """Finish any save that was killed after every disk had its files."""
+    found = Staging.left_in(destination)
+    complete = set().union(*team.gather([staging.save for staging in found if staging.is_complete]))
+    if not complete:
+        return
+    unfinished = [staging for staging in found if staging.save in complete]
+    for staging in unfinished:
+        staging.mark_complete()
+    team.meet()  # Finishing removes a disk's mark, so every disk must have its own first.
+    for staging in unfinished:
+        with staging.lock(wait=True) as ours:
+            if ours:
+                staging.move_into_place()
+    team.meet()
+    notice_once(f"Finished an interrupted save in {destination}. It had all its files, and nothing was lost.")

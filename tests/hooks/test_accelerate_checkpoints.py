@@ -1,0 +1,154 @@
+"""Accelerate's and Trainer's checkpoints. A folder for each rank stands in for each Mac's own disk."""
+
+import contextlib
+import os
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from tests.support import training
+
+TWO_MACS = {"LOCAL_WORLD_SIZE": "1", "LOCAL_SIZE": "1"}
+
+
+@contextlib.contextmanager
+def fresh_accelerate():
+    from accelerate.state import AcceleratorState, GradientState
+    from transformers.integrations.deepspeed import unset_hf_deepspeed_config
+
+    try:
+        yield
+    finally:
+        AcceleratorState._reset_state(reset_partial_state=True)
+        GradientState._reset_state()
+        unset_hf_deepspeed_config()
+
+
+class Counter:
+    """State that only the main process saves, last of all."""
+
+    def __init__(self):
+        self.steps, self.interrupt = 0, False
+
+    def state_dict(self):
+        if self.interrupt:
+            raise InterruptedError
+        return {"steps": self.steps}
+
+    def load_state_dict(self, state):
+        self.steps = state["steps"]
+
+
+def accelerate_job(disk, numbered, stage):
+    from accelerate import Accelerator, DeepSpeedPlugin
+    from accelerate.utils import ProjectConfiguration
+
+    config = training.deepspeed_config(stage or 0, accumulation=1)
+    del config["optimizer"]
+    config["train_micro_batch_size_per_gpu"] = training.GLOBAL_BATCH // 2
+    accelerator = Accelerator(
+        deepspeed_plugin=None
+        if stage is None
+        else DeepSpeedPlugin(hf_ds_config=config, zero3_init_flag=False),
+        project_config=ProjectConfiguration(str(disk), automatic_checkpoint_naming=numbered, total_limit=1),
+    )
+    model, counter = training.make_model(), Counter()
+    model, optimizer = accelerator.prepare(model, training.adamw(model.parameters()))
+    accelerator.register_for_checkpointing(counter)
+
+    def step():
+        loss = model(*training.micro_batches(counter.steps)[0])
+        accelerator.backward(loss)
+        optimizer.step()
+        optimizer.zero_grad()
+        counter.steps += 1
+        return training.mean_over_ranks([loss.item()])[0]
+
+    return accelerator, counter, step
+
+
+def interrupt_third_save_state(root, numbered, stage, shared):
+    disk = root / f"mac{0 if shared else dist.get_rank()}"
+    folder = None if numbered else str(disk / "state")
+    with fresh_accelerate():
+        accelerator, counter, step = accelerate_job(disk, numbered, stage)
+        for _ in range(2):
+            step()
+            assert accelerator.save_state(folder).is_dir()
+        step()
+        counter.interrupt = True
+        with pytest.raises(InterruptedError):
+            accelerator.save_state(folder)
+    dist.barrier()
+    with fresh_accelerate():
+        accelerator, counter, step = accelerate_job(disk, numbered, stage)
+        accelerator.load_state(folder)
+        return [step() for _ in range(4)]
+
+
+@pytest.mark.parametrize(
+    ("numbered", "stage", "shared"),
+    [(False, 3, False), (True, 2, False), (True, None, False), (False, None, True)],
+    ids=["ZeRO-3", "ZeRO-2, numbered", "DDP, numbered", "DDP, shared disk"],
+)
+def test_save_state_is_all_or_nothing(ranks, tmp_path, numbered, stage, shared):
+    for losses in ranks(2).run(interrupt_third_save_state, tmp_path, numbered, stage, shared, env=TWO_MACS):
+        assert losses == pytest.approx(training.plain_training()[0][2:], abs=1e-5)
+    if numbered:
+        assert [os.listdir(tmp_path / mac / "checkpoints") for mac in ("mac0", "mac1")] == [
+            ["checkpoint_1"]
+        ] * 2
+
+
+class ForTrainer(training.Classifier):
+    def forward(self, inputs, labels):
+        return {"loss": super().forward(inputs, labels)}
+
+
+def trainer_job(folder, stage, resume=None):
+    import transformers
+
+    config = {"train_batch_size": "auto", "train_micro_batch_size_per_gpu": "auto"}
+    config["zero_optimization"] = training.deepspeed_config(stage or 0)["zero_optimization"]
+    data = [{"inputs": x, "labels": y} for x, y in zip(*training.global_batch(0), strict=True)]
+    with fresh_accelerate():
+        arguments = transformers.TrainingArguments(
+            folder,
+            deepspeed=None if stage is None else config,
+            per_device_train_batch_size=2,
+            learning_rate=0.03,
+            max_steps=6,
+            save_steps=2,
+            save_total_limit=2,
+            logging_steps=1,
+            disable_tqdm=True,
+            report_to=[],
+        )
+        trainer = transformers.Trainer(training.make_model(ForTrainer), arguments, train_dataset=data)
+        steps = []
+        trainer.model.register_forward_hook(lambda *_: steps.append(trainer.state.global_step))
+        trainer.train(resume)
+    return steps, [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
+
+
+def resume_trainer_after_unfinished_save(root, stage):
+    from ds_mps.cluster.checkpoints.manifest import CheckpointError
+
+    folder = root / f"mac{dist.get_rank()}"
+    _, straight = trainer_job(folder, stage)
+    assert sorted(os.listdir(folder)) == ["checkpoint-4", "checkpoint-6"]
+    if dist.get_rank() == 1:
+        (folder / "checkpoint-6" / "trainer_state.json").unlink()
+    with pytest.raises(CheckpointError, match="different steps"):
+        trainer_job(folder, stage, resume=str(folder / "checkpoint-6"))
+    return straight, *trainer_job(folder, stage, resume=True)
+
+
+@pytest.mark.parametrize("stage", [3, None], ids=["ZeRO-3", "DDP"])
+def test_trainer_resumes_from_the_newest_checkpoint_that_every_mac_has(ranks, tmp_path, stage):
+    for straight, steps, resumed in ranks(2).run(
+        resume_trainer_after_unfinished_save, tmp_path, stage, env=TWO_MACS
+    ):
+        assert steps == [4, 5]
+        torch.testing.assert_close(resumed, straight, rtol=0, atol=1e-5)
