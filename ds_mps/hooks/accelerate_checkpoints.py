@@ -8,7 +8,7 @@ from ds_mps.patching import patch
 
 @patch(
     "accelerate.accelerator:Accelerator.save_state",
-    why="It overwrites or deletes the last checkpoint before the new one is whole, and assumes a shared disk.",
+    why="It overwrites or deletes the last checkpoint before the new one is whole, on one disk only.",
     remove_when="Accelerate replaces a checkpoint atomically, on every node's disk.",
 )
 def save_state_safely(
