@@ -158,6 +158,7 @@ def test_accelerates_own_command_with_a_deepspeed_hostfile(site):
         "--num_processes",
         "2",
     ]
+    flags += ["--machine_rank", "0"]
     # Accelerate saves its whole environment in .deepspeed_env, so give it a small one.
     env = dict.fromkeys(os.environ.keys() - {"PATH", "PYTHONPATH", "HOME", "XDG_CACHE_HOME"})
     output = site.run("accelerate", "launch", *flags, "train.py", env=env, timeout=600).stdout
