@@ -1,0 +1,130 @@
+"""Saving between outer steps: workers resume exactly, and what is saved for use is the merged model."""
+
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+from deepspeed.utils.zero_to_fp32 import get_fp32_state_dict_from_zero_checkpoint
+
+from ds_mps import log
+from ds_mps.errors import DsMpsError
+from integration.diloco.simulation import STEPS, assert_close, config, simulate, weights
+from integration.diloco.test_engine import BF16, FP16, TORCH_ADAM
+from tests.support import training
+
+SAVED_AT = 4
+WARMUP = {"scheduler": {"type": "WarmupLR", "params": {"warmup_max_lr": 0.03, "warmup_num_steps": 7}}}
+
+
+def trained(settings, steps=SAVED_AT):
+    engine = training.make_engine(settings)
+    training.train_steps(engine, range(steps))
+    return engine
+
+
+def save_and_resume(settings, folder, shared=True):
+    folder = folder if shared else folder / f"disk{dist.get_rank()}"
+    engines = [trained(settings), trained(settings), training.make_engine(settings)]
+    engines[1].save_checkpoint(folder, client_state={"epoch": 3})
+    assert engines[2].load_checkpoint(folder)[1]["epoch"] == 3
+    for engine in engines:
+        training.train_steps(engine, range(SAVED_AT, STEPS + 2))
+    return [weights(engine.module) for engine in engines]
+
+
+@pytest.mark.parametrize(
+    ("settings", "shared"),
+    [
+        (config(0), True),
+        (config(0, {"wire": "int8"}, **FP16), False),
+        (config(0, **BF16, **TORCH_ADAM), True),
+        (config(1, **BF16, data_types={"grad_accum_dtype": "fp32"}), True),
+        (config(1, **FP16), True),
+        (config(2, {"wire": "int8"}, **WARMUP), True),
+        (config(2, {"wire": "int8"}, **BF16), False),
+    ],
+)
+def test_a_save_between_outer_steps_changes_nothing_and_resumes_exactly(ranks, tmp_path, settings, shared):
+    env = {} if shared else {"LOCAL_SIZE": "1", "LOCAL_WORLD_SIZE": "1"}
+    for never_saved, saved, resumed in ranks(2).run(save_and_resume, settings, tmp_path, shared, env=env):
+        assert_close(saved, never_saved, 0)
+        assert_close(resumed, never_saved, 0)
+    holders = {path.name: path.parent for path in tmp_path.rglob("rank_*_diloco.pt")}
+    assert len(holders) == 2 and len(set(holders.values())) == (1 if shared else 2)
+
+
+def save(settings, folder):
+    engine = trained(settings)
+    engine.save_checkpoint(folder, "tag")
+    if "ds_mps" in settings:
+        engine.save_16bit_model(folder)
+
+
+def load(settings, folder, **how):
+    engine = training.make_engine(settings)
+    try:
+        engine.load_checkpoint(folder, **how)
+    except DsMpsError as error:
+        return str(error)
+    loaded = weights(engine.module)
+    training.train_steps(engine, range(3))
+    return loaded, weights(engine.module)
+
+
+@pytest.fixture
+def checkpoint(ranks, tmp_path):
+    ranks(2).run(save, config(2), tmp_path)
+    return tmp_path
+
+
+def test_every_model_saved_for_use_is_the_merged_one(ranks, checkpoint):
+    _, merged = simulate(steps=SAVED_AT)
+    assert_close(torch.load(checkpoint / "pytorch_model.bin", map_location="cpu"), merged)
+    assert_close(dict(get_fp32_state_dict_from_zero_checkpoint(checkpoint)), merged)
+    for settings in (config(2), training.deepspeed_config(2)):
+        for loaded, _ in ranks(2).run(load, settings, checkpoint, load_module_only=True):
+            assert_close(loaded, merged)
+
+
+def test_another_number_of_workers_starts_from_the_merged_model(ranks, checkpoint):
+    results = ranks(3).run(load, config(2), checkpoint)
+    for loaded, after_a_round in results:
+        assert_close(loaded, simulate(steps=SAVED_AT)[1])
+        assert_close(after_a_round, results[0][1], 0)
+    assert "saved by 2 workers, not 3" in ranks(3).last_output
+
+
+def test_a_missing_worker_file_is_named(ranks, checkpoint):
+    for path in checkpoint.glob("tag/rank_*"):
+        path.unlink()
+    for rank, message in enumerate(ranks(2).run(load, config(2), checkpoint)):
+        assert f"rank_{rank}_diloco.pt" in message
+
+
+def test_a_synchronous_zero_checkpoint_can_give_its_weights_only(ranks, tmp_path):
+    ranks(2).run(save, training.deepspeed_config(2, gradient_clipping=0.0), tmp_path)
+    assert all("load_module_only=True" in message for message in ranks(2).run(load, config(2), tmp_path))
+    for loaded, _ in ranks(2).run(load, config(2), tmp_path, load_module_only=True):
+        assert_close(loaded, training.plain_training(SAVED_AT)[1])
+
+
+def save_on_rank_zero_alone(folder):
+    engine = trained(config(2))
+    with (
+        mock.patch("ds_mps.diloco.worker.PATIENCE_LIMIT_SECONDS", 0.2),
+        mock.patch.object(log, "_said", set()),
+    ):
+        if dist.get_rank() == 0:
+            engine.module.state_dict()
+            engine.save_16bit_model(folder)
+    training.train_steps(engine, range(SAVED_AT, STEPS))
+    return weights(engine.module)
+
+
+def test_a_lone_save_is_written_with_a_warning_and_training_goes_on(ranks, tmp_path):
+    assert_close(ranks(2).run(save_on_rank_zero_alone, tmp_path), simulate()[0])
+    assert "This state_dict() holds rank 0's own weights" in ranks(2).last_output
+    assert "save_16bit_model gives rank 0's own weights" in ranks(2).last_output
+    saved = torch.load(tmp_path / "pytorch_model.bin", map_location="cpu")
+    assert_close(saved, simulate(steps=SAVED_AT)[0][0])
