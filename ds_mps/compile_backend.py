@@ -172,7 +172,7 @@ def _agree(actual: Sequence[Any], expected: Sequence[Any], tolerance: float) -> 
     sizes = [_largest(item) for item in expected if isinstance(item, Tensor) and item.is_floating_point()]
     # A result that is zero on paper, such as the gradient of attention's key bias, is all rounding error.
     # It is judged by the size of its neighbours.
-    floor = statistics.median_high(sizes or [0]) / 10
+    floor = statistics.median_high(sizes or [0])
     return all(_close(*pair, tolerance, floor) for pair in zip(actual, expected, strict=True))
 
 

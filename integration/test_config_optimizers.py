@@ -5,8 +5,10 @@ import os
 
 import pytest
 import torch
+import torch._inductor.config
 
 from ds_mps.kernels.shader import Shader
+from integration.offload import support as offload
 from tests.support import textbook
 from tests.support.training import (
     assert_same_training,
@@ -29,23 +31,14 @@ OPTIMIZERS = {
     "Adagrad": ("Adagrad", textbook.adagrad, {"lr": 1e-2, "eps": 1e-4, "weight_decay": 0.05}),
     "Muon": ("Muon", textbook.muon, {**ADAM, "momentum": 0.9}),
 }
+UNTESTED = {"zero_allow_untested_optimizer": True}
 CPU_OFFLOAD = {"offload_optimizer": {"device": "cpu"}}
-
-
-class Textbook(torch.optim.Optimizer):
-    def __init__(self, name, parameters):
-        super().__init__(parameters, {})
-        _, self.update, self.options = OPTIMIZERS[name]
-
-    @torch.no_grad()
-    def step(self):
-        for p in self.param_groups[0]["params"]:
-            p.copy_(self.update(p.double(), p.grad.double(), self.state[p], **self.options))
 
 
 @functools.cache
 def expected(name):
-    return plain_training(STEPS, make_optimizer=functools.partial(Textbook, name))
+    _, formula, options = OPTIMIZERS[name]
+    return plain_training(STEPS, make_optimizer=lambda params: textbook.Optimizer(params, formula, options))
 
 
 def config(name, stage, **changes):
@@ -78,7 +71,7 @@ def test_follows_the_textbook(ranks, name, stage, world):
 
 def train_with_inductor_broken(settings):
     with torch._inductor.config.patch(_raise_error_for_testing=True):
-        return deepspeed_training(settings, STEPS)
+        return offload.train(settings, STEPS)
 
 
 @pytest.mark.parametrize("world", [1, 2])
@@ -88,6 +81,15 @@ def test_muon_follows_the_textbook_with_inductor_broken(ranks, stage, zero, worl
     for result in ranks(world).run(train_with_inductor_broken, settings):
         # DeepSpeed orthogonalises in fp16, which puts about 1% of error into each step of at most 3e-3.
         assert_same_training(result, expected("Muon"), tolerance=1e-3)
+
+
+def test_lamb_under_zero_gives_the_same_with_and_without_offload(ranks):
+    on_device, on_host = (
+        ranks(2).run(offload.train, config("Lamb", 2, zero=zero, **UNTESTED), STEPS)[0]
+        for zero in ({}, CPU_OFFLOAD)
+    )
+    assert on_device[0][-1] < on_device[0][0]
+    assert_same_training(on_host, on_device)
 
 
 @pytest.mark.parametrize("precision", ["fp16", "bf16"])

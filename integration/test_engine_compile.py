@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import torch._inductor.config
 import torch.distributed as dist
 
 from ds_mps import log

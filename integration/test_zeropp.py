@@ -10,7 +10,8 @@ import torch.distributed as dist
 from torch import nn
 
 from ds_mps.comm.activity import totals
-from tests.support.training import make_engine, make_model, mean_over_ranks
+from integration.offload.support import engine_for
+from tests.support.training import mean_over_ranks
 
 CONFIG = Path(__file__).parents[1] / "configs/deepspeed/zeropp.json"
 UNQUANTIZED = {"zero_quantized_weights": False, "zero_quantized_gradients": False}
@@ -37,6 +38,12 @@ class NextByte(nn.Module):
         return nn.functional.cross_entropy(self.layers(windows[:, :-1]).float(), windows[:, -1])
 
 
+class PartlyFrozen(NextByte):
+    def __init__(self):
+        super().__init__()
+        self.layers[2].requires_grad_(False)
+
+
 def config(zero, **changes):
     settings = json.loads(CONFIG.read_text())
     settings["zero_optimization"].update(zero, stage3_param_persistence_threshold=1000)
@@ -44,21 +51,20 @@ def config(zero, **changes):
     return {**settings, "train_micro_batch_size_per_gpu": BATCH, **changes}
 
 
-def train(settings, steps=20):
+def train(settings, steps=20, model_class=NextByte, zero_init=False):
     """The loss of each step, the bytes that this rank sent, and the steps that overflowed."""
     from deepspeed.utils import groups
 
     windows = torch.tensor(list(topics["types"].encode())).unfold(0, CONTEXT + 1, 1)
     generator = torch.Generator().manual_seed(dist.get_rank())
-    engine = make_engine(settings, make_model(NextByte))
-    before, losses = totals.bytes_sent, []
-    for _ in range(steps):
-        loss = engine(windows[torch.randint(len(windows), [BATCH], generator=generator)].to("mps"))
-        engine.backward(loss)
-        engine.step()
-        losses.append(loss.item())
-    sent = totals.bytes_sent - before
-    engine.destroy()
+    with engine_for(settings, model_class, zero_init) as engine:
+        before, losses = totals.bytes_sent, []
+        for _ in range(steps):
+            loss = engine(windows[torch.randint(len(windows), [BATCH], generator=generator)].to("mps"))
+            engine.backward(loss)
+            engine.step()
+            losses.append(loss.item())
+        sent = totals.bytes_sent - before
     groups._ZERO_PARAM_INTRA_PARALLEL_GROUP = None  # Else hpZ would stay on for these ranks' next test.
     return mean_over_ranks(losses), sent, engine.skipped_steps
 
@@ -89,6 +95,21 @@ def test_sends_at_most_60_percent_and_keeps_the_loss_within_2(ranks, world, hpz,
 def test_one_rank_trains(ranks):
     [(plain, _, _)], [(losses, _, _)] = (ranks(1).run(train, config(zero), 5) for zero in (UNQUANTIZED, {}))
     assert losses == pytest.approx(plain, rel=0.02)
+
+
+@pytest.mark.parametrize(
+    ("zero", "model_class"),
+    [
+        ({"zero_quantized_nontrainable_weights": True}, PartlyFrozen),
+        ({"offload_optimizer": {"device": "cpu"}, "offload_param": {"device": "cpu"}}, NextByte),
+    ],
+    ids=["frozen weights", "offload"],
+)
+def test_works_under_zero_init_with(ranks, zero, model_class):
+    plain, quantized = (
+        ranks(2).run(train, config(z), 5, model_class, True)[0][0] for z in (UNQUANTIZED, zero)
+    )
+    assert quantized == pytest.approx(plain, rel=0.02)
 
 
 def reduce_gradients(value, dtype):

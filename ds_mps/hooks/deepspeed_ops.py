@@ -1,13 +1,10 @@
 """Where DeepSpeed's use of its ops assumes CUDA's kernels or CUDA's compiler."""
 
-import math
 from collections.abc import Callable
 from typing import Any
 
 from ds_mps.hooks.deepspeed_startup import deepspeed_is_on_mps
 from ds_mps.patching import patch
-
-_SMALLEST_GROUP = 64  # with a 4-byte scale each, smaller groups would send much of what 8 bits save
 
 
 @patch(
@@ -34,25 +31,17 @@ def report_ops_truly(original: Callable[..., None], verbose: bool = True) -> Non
 
 @patch(
     "deepspeed.runtime.zero.weight_quantizer:ZeROWeightQuantizer.quantize",
-    why="It refuses partitions that are not a multiple of 8 long, which only CUDA's kernel needs.",
+    why="Its groups suit CUDA's kernel: it refuses most sizes, and lets one outlier coarsen 8000 weights.",
     remove_when="DeepSpeed leaves the choice of groups to the quantizer op.",
 )
-def quantize_weights_of_any_size(
+def quantize_weights_in_small_groups(
     original: Callable[..., Any], self: Any, param: Any, groups: int | None = None
 ) -> Any:
-    length = param.numel()
-    if groups is None and length % 8 and deepspeed_is_on_mps():
-        if length not in self.group_size_cache:
-            self.group_size_cache[length] = length // _group_size(length, self.target_group_size)
-        groups = self.group_size_cache[length]
+    if groups is None and deepspeed_is_on_mps():
+        from ds_mps.kernels.quantizer import weight_groups
+
+        groups = weight_groups(param.numel())
     return original(self, param, groups)
-
-
-def _group_size(length: int, target: int) -> int:
-    """The divisor of `length` nearest to `target`, by ratio."""
-    small = [size for size in range(1, math.isqrt(length) + 1) if length % size == 0]
-    sizes = [size for size in [*small, *(length // size for size in small)] if size >= _SMALLEST_GROUP]
-    return min(sizes, key=lambda size: max(size / target, target / size), default=length)
 
 
 @patch(

@@ -1,6 +1,7 @@
 """DeepSpeed's quantizer op, which ZeRO++ uses to shrink the weights and gradients that it sends."""
 
 import enum
+import functools
 import math
 
 import torch
@@ -9,6 +10,9 @@ from torch import Tensor
 from ds_mps.errors import DsMpsError
 from ds_mps.kernels.quantize import dequantize_groups, quantize_groups
 
+# A group's scale takes 4 bytes: 1.6% more at the ideal size, 6% at the smallest.
+_IDEAL_GROUP, _SMALLEST_GROUP = 256, 64
+
 
 class QuantizationType(enum.IntEnum):
     Symmetric = 0
@@ -16,6 +20,14 @@ class QuantizationType(enum.IntEnum):
 
 
 Symmetric, Asymmetric = QuantizationType.Symmetric, QuantizationType.Asymmetric
+
+
+@functools.cache
+def weight_groups(length: int) -> int:
+    """How many equal groups to cut `length` weights into: those nearest in size to the ideal, by ratio."""
+    small = [size for size in range(1, math.isqrt(length) + 1) if length % size == 0]
+    sizes = [size for size in [*small, *(length // size for size in small)] if size >= _SMALLEST_GROUP]
+    return length // min(sizes, key=lambda size: abs(math.log(size / _IDEAL_GROUP))) if sizes else 1
 
 
 def quantize(values: Tensor, groups: int, bits: int, kind: QuantizationType) -> tuple[Tensor, Tensor]:

@@ -104,3 +104,16 @@ def test_two_all_to_alls_give_each_rank_the_sum_of_its_partition(nodes, devices,
 def test_impossible_requests_are_errors(length, groups, bits, message):
     with pytest.raises(DsMpsError, match=message):
         quantizer.quantize(torch.zeros(length, device="mps"), groups, bits, Symmetric)
+
+
+@pytest.mark.parametrize(
+    ("length", "groups"), [(1, 1), (63, 1), (4096, 16), (3 * 257, 3), (8 * 1009, 8), (1009, 1)]
+)
+def test_deepspeed_quantizes_weights_of_any_length_in_small_groups(length, groups):
+    from deepspeed.runtime.zero.weight_quantizer import get_weight_quantizer
+
+    weights = sample_values(length, torch.float16, 0)
+    codes, scales = get_weight_quantizer().quantize(weights.to("mps"))
+    restored = get_weight_quantizer().dequantize(codes, scales).cpu()
+    assert scales.numel() == groups
+    torch.testing.assert_close(restored, weights, rtol=2**-10, atol=1 / 128)  # fp16's rounding, and one level

@@ -3,6 +3,19 @@
 import torch
 
 
+class Optimizer(torch.optim.Optimizer):
+    """Steps `parameters` with one of the formulas below."""
+
+    def __init__(self, parameters, formula, options):
+        super().__init__(parameters, {})
+        self.formula, self.options = formula, options
+
+    @torch.no_grad()
+    def step(self):
+        for p in self.param_groups[0]["params"]:
+            p.copy_(self.formula(p.double(), p.grad.double(), self.state[p], **self.options))
+
+
 def adam(p, g, state, lr, betas, eps, weight_decay, adam_w_mode=True, bias_correction=True):
     if not adam_w_mode:
         g = g + weight_decay * p
