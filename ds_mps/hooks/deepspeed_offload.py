@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+from ds_mps.hooks.deepspeed_startup import deepspeed_is_on_mps
 from ds_mps.patching import patch
 
 _ENGINE = "deepspeed.runtime.engine:DeepSpeedEngine"
@@ -15,19 +16,15 @@ _UNSAFE_COPIES: dict[str, Any] = {
 }
 
 
-def _mps_is_the_accelerator() -> bool:
-    from deepspeed.accelerator import get_accelerator
-
-    return bool(get_accelerator().device_name() == "mps")
-
-
 def _keep_guarding(owner: object, needed: bool = True) -> None:
     from ds_mps.transfer.guard import guard_copies_for
 
-    guard_copies_for(owner, needed and _mps_is_the_accelerator())
+    guard_copies_for(owner, needed and deepspeed_is_on_mps())
 
 
 def guard_copies_of_state(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    if not deepspeed_is_on_mps():
+        return original(*args, **kwargs)
     from ds_mps.transfer.guard import guarded_copies
 
     with guarded_copies():
@@ -86,7 +83,7 @@ def offload_activations_in_order(
     from deepspeed.runtime.activation_checkpointing import checkpointing
 
     original(offloader, *args, **kwargs)
-    if _mps_is_the_accelerator():
+    if deepspeed_is_on_mps():
         offloader.s1, offloader.use_streams = None, False
         # DeepSpeed keeps its own offloader for good; `configure` decides for that one.
         _keep_guarding(offloader, type(offloader) is not checkpointing._ActivationOffloadEngine)

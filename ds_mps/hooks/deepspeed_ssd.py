@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ds_mps.errors import ConfigError
+from ds_mps.hooks.deepspeed_startup import deepspeed_is_on_mps
 from ds_mps.patching import patch
 
 _ENGINE = "deepspeed.runtime.engine:DeepSpeedEngine"
@@ -31,6 +32,8 @@ def _lock(swap_config: Any, kind: str) -> bool:
 
     from ds_mps.transfer.swap_folder import lock_swap_folder
 
+    if not deepspeed_is_on_mps():
+        return False
     if swap_config.nvme_path is None:
         raise ConfigError('Offload to "nvme" needs a folder. Add "nvme_path" beside "device" in the config.')
     return lock_swap_folder(swap_config.nvme_path, f"{kind}-rank{comm.get_rank()}")
@@ -51,11 +54,15 @@ def lock_parameter_swap_folder(original: Callable[..., None], swapper: Any, conf
     original(swapper, config)
 
 
+def _optimizer_is_on_ssd(engine: Any) -> bool:
+    return getattr(engine.optimizer, "swap_optimizer", False) and deepspeed_is_on_mps()
+
+
 @patch(f"{_ENGINE}.load_checkpoint", **_PARTIAL_RESUME)
 def resume_from_ssd_like_from_memory(
     original: Callable[..., Any], engine: Any, *args: Any, **kwargs: Any
 ) -> Any:
-    if not getattr(engine.optimizer, "swap_optimizer", False) or engine.load_universal_checkpoint():
+    if not _optimizer_is_on_ssd(engine) or engine.load_universal_checkpoint():
         return original(engine, *args, **kwargs)
     if inspect.signature(original).bind(engine, *args, **kwargs).arguments.get("load_module_only"):
         return original(engine, *args, **kwargs)
@@ -71,7 +78,7 @@ def resume_from_ssd_like_from_memory(
 def find_saved_swap_files(
     original: Callable[..., Any], engine: Any, load_dir: str, tag: Any, *args: Any, **kwargs: Any
 ) -> Any:
-    if getattr(engine.optimizer, "swap_optimizer", False):
+    if _optimizer_is_on_ssd(engine):
         from deepspeed.checkpoint.ds_to_universal import dp_index_to_str
 
         rank = dp_index_to_str(engine.local_rank if engine.use_node_local_storage() else engine.global_rank)
@@ -87,54 +94,62 @@ def restore_shard_to_ssd(
     load_optimizer_states: bool = True,
     load_from_fp32_weights: bool = True,
 ) -> None:
-    """In a shard, a tensor that was on the SSD is an empty one, and its bytes are in a swap file."""
+    """What a shard holds of a tensor that was on the SSD is empty or stale: its bytes are in a swap file."""
+    if not deepspeed_is_on_mps():
+        return original(zero, shard, load_optimizer_states, load_from_fp32_weights)
     folder = vars(zero).pop("_saved_swap_folder", None)
+    saved_states = (shard.get("optimizer_state_dict") or {}).get("state", {})
+    if not zero.swap_optimizer and any(map(_swapped_out, saved_states.values())):
+        raise _cannot_load("its optimizer was on the SSD")
     parameters_on_ssd = any(flat is None for flat in zero.fp16_partitioned_groups_flat)
     if not (folder if zero.swap_optimizer else parameters_on_ssd and load_from_fp32_weights):
         return original(zero, shard, load_optimizer_states, load_from_fp32_weights)
 
-    masters, saved_masters = zero.fp32_partitioned_groups_flat, shard["fp32_flat_groups"]
-    same_sizes = [master.numel() for master in masters] == [saved.numel() for saved in saved_masters]
-    if not same_sizes or shard.get("ds_zero_partition_groups") != zero._zero3_partition_group_metadata():
-        raise _cannot_load("its sub-groups are not this model's")
-    files = _saved_swap_files(zero, shard, folder, load_optimizer_states) if folder else {}
-
+    files = _check_and_find_files(zero, shard, folder, saved_states if load_optimizer_states else {})
     for target, source in files.items():
         shutil.copyfile(source, target)
-    for master, saved in zip(masters, saved_masters, strict=True):
-        master.data.copy_(saved.data)
     if load_optimizer_states:
         _restore_optimizer_state(zero, shard)
-    for index in range(len(masters)):
-        on_ssd = zero._swappable_optimizer_subgroup(index)
-        if on_ssd:
+    for index, saved in enumerate(shard["fp32_flat_groups"]):
+        if zero._swappable_optimizer_subgroup(index):
             zero._optimizer_states_and_gradient_swap_in(index, set())
-        zero._reassign_or_swap_out_partitioned_parameters(index)
-        if on_ssd:
+            zero._reassign_or_swap_out_partitioned_parameters(index)
             zero._optimizer_states_and_gradient_swap_out(index, set())
+        else:
+            zero.fp32_partitioned_groups_flat[index].data.copy_(saved.data)
+            zero._reassign_or_swap_out_partitioned_parameters(index)
 
 
 def _cannot_load(reason: str) -> ConfigError:
     return ConfigError(
-        f"This checkpoint cannot be loaded with SSD offload: {reason}. It must be whole, and saved with the "
-        "same model, sub_group_size, aio and offload settings."
+        f"This checkpoint cannot be loaded: {reason}. With SSD offload, a checkpoint must be whole, and "
+        "loaded with the model, sub_group_size, aio and offload settings that saved it."
     )
 
 
 def _swapped_out(state: dict[str, Any]) -> list[str]:
-    return [name for name, value in state.items() if hasattr(value, "numel") and value.numel() == 0]
+    """DeepSpeed gives a state tensor an id such as "exp_avg-0_7", which names its file, when it swaps it."""
+    return [name for name, value in state.items() if str(getattr(value, "ds_id", "")).startswith(f"{name}-")]
 
 
-def _saved_swap_files(zero: Any, shard: dict[str, Any], folder: Path, with_state: bool) -> dict[Path, Path]:
+def _check_and_find_files(
+    zero: Any, shard: dict[str, Any], folder: Path, states: dict[int, dict[str, Any]]
+) -> dict[Path, Path]:
     """The saved file for each of ours. Names differ unless both models were the first of their process."""
-    swapper, files = zero.optimizer_swapper, {}
-    pairs = zip(zero.fp32_partitioned_groups_flat, shard["fp32_flat_groups"], strict=True)
-    for index, (master, saved) in enumerate(pairs):
+    masters, saved_masters = zero.fp32_partitioned_groups_flat, shard["fp32_flat_groups"]
+    same_placement = shard.get("ds_zero_partition_groups") in (None, zero._zero3_partition_group_metadata())
+    if len(masters) != len(saved_masters) or not same_placement:
+        raise _cannot_load("its sub-groups are not this model's")
+    files = {}
+    for index, (master, saved) in enumerate(zip(masters, saved_masters, strict=True)):
+        count = zero.fp16_partitioned_groups_flat_numel[index]
         if not zero._swappable_optimizer_subgroup(index):
+            if saved.numel() != count:
+                raise _cannot_load(f"sub-group {index} has {saved.numel()} elements, not {count}")
             continue
-        size = swapper._io_aligned_numel(zero.fp16_partitioned_groups_flat_numel[index]) * master.itemsize
-        state = shard["optimizer_state_dict"]["state"].get(index, {}) if with_state else {}
-        for prefix in ["", *(f"{name}-" for name in _swapped_out(state))]:
+        swapper = zero.optimizer_swapper
+        size = swapper._io_aligned_numel(count) * master.itemsize
+        for prefix in ["", *(f"{name}-" for name in _swapped_out(states.get(index, {})))]:
             source = folder / f"{prefix}{saved.ds_id}.tensor.swp"
             if not source.is_file() or source.stat().st_size != size:
                 raise _cannot_load(f"{source} should be a file of {size} bytes")
@@ -145,16 +160,22 @@ def _saved_swap_files(zero: Any, shard: dict[str, Any], folder: Path, with_state
 def _restore_optimizer_state(zero: Any, shard: dict[str, Any]) -> None:
     for name in ("loss_scaler", "dynamic_loss_scale", "overflow"):
         setattr(zero, name, shard[name])
+    saved_states = shard["optimizer_state_dict"]["state"]
+    in_files = {index: _swapped_out(state) for index, state in saved_states.items()}
+    for index, names in in_files.items():
+        saved_states[index] |= {name: saved_states[index][name].new_empty(0) for name in names}
+
     zero._set_fp32_optimizer_param_groups()
     zero.optimizer.load_state_dict(shard["optimizer_state_dict"])
     zero._clear_fp32_optimizer_param_groups()
     zero._move_state_to_backup_optimizer()
-    if not zero.swap_optimizer:
-        return
-    zero.optimizer_swapper.purge_state()
-    for master, state in zero.optimizer.state.items():
-        if master.ds_id in zero.optimizer_swapper.swap_params_info and (names := _swapped_out(state)):
+
+    if zero.swap_optimizer:
+        zero.optimizer_swapper.purge_state()
+    for index, names in in_files.items():
+        if names:
+            master = zero.fp32_partitioned_groups_flat[index]
+            state = zero.optimizer.state[master]
             for name in names:
-                state[name].ds_id = f"{name}-{master.ds_id}"  # Names its swap file.
-            info = zero.optimizer_swapper.swap_params_info[master.ds_id]
-            info.add_state_tensors([state[name] for name in names])
+                state[name].ds_id = f"{name}-{master.ds_id}"
+            zero.optimizer_swapper.swap_params_info[master.ds_id].add_state_tensors([state[n] for n in names])

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 
 from ds_mps.errors import ConfigError
-from ds_mps.kernels.host import uncached
+from ds_mps.kernels.host import pages, uncached
 from ds_mps.kernels.host.file_request import File, FileRequest, SwapError
 from ds_mps.transfer.copy import safe_copy_
 
@@ -56,7 +56,7 @@ class AioHandle:
 
     def new_cpu_locked_tensor(self, num_elem: int, example_tensor: torch.Tensor) -> torch.Tensor:
         """A buffer for uncached I/O. It is not locked: wired pages would come out of the GPU's share."""
-        tensor = uncached.page_aligned(int(num_elem), example_tensor.dtype)
+        tensor = pages.page_aligned(int(num_elem), example_tensor.dtype)
         _swap_buffers.add(tensor.untyped_storage())
         return tensor
 
@@ -136,7 +136,7 @@ class AioHandle:
 
 
 def _host_buffer_like(tensor: torch.Tensor) -> torch.Tensor:
-    return uncached.page_aligned(tensor.numel(), tensor.dtype).view(tensor.shape)
+    return pages.page_aligned(tensor.numel(), tensor.dtype).view(tensor.shape)
 
 
 aio_handle = AioHandle

@@ -2,21 +2,12 @@
 
 import errno
 import fcntl
-import mmap
 import os
-
-import torch
 
 # File offsets, lengths and addresses that are multiples of this can go straight to the drive.
 BLOCK = 4096
 # macOS refuses a single read or write of 2 GiB or more.
 _LARGEST_CALL = 2**30
-
-
-def page_aligned(count: int, dtype: torch.dtype) -> torch.Tensor:
-    """A flat tensor of zeros whose pages take no memory until used, and return to the system when freed."""
-    memory = mmap.mmap(-1, max(count, 1) * dtype.itemsize, flags=mmap.MAP_PRIVATE | mmap.MAP_ANON)
-    return torch.frombuffer(memory, dtype=dtype)[:count]
 
 
 def open_uncached(path: str, flags: int, *, aligned: bool) -> int:
