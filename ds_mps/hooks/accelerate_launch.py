@@ -46,9 +46,7 @@ def _config(args: Any) -> Any:
 def _supply_defaults(args: Any, config: Any) -> None:
     gpu_ids = str(args.gpu_ids or getattr(config, "gpu_ids", None) or "all")
     if gpu_ids not in ("all", "0"):
-        warn_once(
-            f"gpu_ids {gpu_ids} is ignored: a Mac has one GPU, and num_processes sets how many ranks share it."
-        )
+        warn_once(f"gpu_ids {gpu_ids} is ignored: a Mac has one GPU, which all num_processes ranks share.")
     args.gpu_ids = "all"
 
     machines = args.num_machines or getattr(config, "num_machines", 1)
@@ -71,8 +69,8 @@ def _adapt(args: Any) -> None:
     accelerate_limits.check_launch(args)
     if args.num_machines < 1 or args.num_processes < 1 or args.num_processes % args.num_machines:
         raise ConfigError(
-            f"num_processes is {args.num_processes} and num_machines is {args.num_machines}, but each Mac runs "
-            "the same number of ranks, one or more. Set num_processes to the total over all Macs."
+            f"num_processes is {args.num_processes} and num_machines is {args.num_machines}, but each Mac "
+            "runs the same number of ranks, one or more. Set num_processes to the total over all Macs."
         )
     if args.num_processes > 1 and not (args.use_deepspeed or args.use_fsdp):
         args.multi_gpu = True
@@ -94,6 +92,7 @@ def _deepspeed_starts_the_others(args: Any) -> bool:
             f"The hostfile {args.deepspeed_hostfile} does not exist. Correct deepspeed_hostfile, or leave it "
             "out and run `accelerate launch --machine_rank N` on each Mac."
         )
+    args.machine_rank = args.machine_rank or 0
     return True
 
 
@@ -109,8 +108,8 @@ def _prepare_to_meet(args: Any) -> None:
         )
     if not args.main_process_ip or args.main_process_port == 0:
         raise ConfigError(
-            "Several Macs need a place to meet. Give each the same --main_process_ip, the first Mac's address "
-            "on the link to use, and the same --main_process_port, which cannot be 0."
+            "Several Macs need a place to meet. Give each the same --main_process_ip, the first Mac's "
+            "address on the link to use, and the same --main_process_port, which cannot be 0."
         )
     # Left alone, gloo listens at the host name's address: on a Mac that is Wi-Fi, or does not resolve.
     if "GLOO_SOCKET_IFNAME" not in os.environ:

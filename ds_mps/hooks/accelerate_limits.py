@@ -7,33 +7,53 @@ from typing import Any
 from ds_mps.errors import ConfigError
 from ds_mps.patching import patch
 
-FP8 = "fp8 cannot work on a Mac: Apple GPUs have no fp8 arithmetic. Use bf16 or fp16."
-MEGATRON = "Megatron-LM cannot work on a Mac: it needs CUDA. Use DeepSpeed or FSDP2."
-TPU = "A TPU launch cannot work on a Mac. Remove --tpu, or `distributed_type: XLA` from the config."
-COMPILER = "The dynamo backend {} cannot work on a Mac: it needs CUDA. Use inductor, or none."
-FSDP1 = (
-    "FSDP version 1 cannot work on a Mac: it needs CUDA streams. "
-    "Set fsdp_version to 2; `accelerate to-fsdp2` converts a config file."
-)
-FSDP_OFFLOAD = (
-    "FSDP's CPU offload cannot work on a Mac: it needs pinned memory, and would free nothing, since the CPU "
+_FP8 = "fp8 cannot work on a Mac: torch has no fp8 arithmetic for its GPU. Use bf16 or fp16."
+_MEGATRON = "Megatron-LM cannot work on a Mac: it needs CUDA. Use DeepSpeed or FSDP2."
+_TPU = "A TPU launch cannot work on a Mac. Remove --tpu, or `distributed_type: XLA` from the config."
+_COMPILER = "The dynamo backend {} cannot work on a Mac: it needs CUDA. Use inductor, or none."
+_USE_FSDP2 = "Set fsdp_version to 2; `accelerate to-fsdp2` converts a config file."
+_FSDP1_SYNC = f"Accelerate refuses FSDP version 1 with fsdp_sync_module_states on a Mac. {_USE_FSDP2}"
+_FSDP1_FP16 = f"FSDP version 1 cannot use fp16 on a Mac: its loss scaler is set up for CUDA. {_USE_FSDP2}"
+_FSDP_OFFLOAD = (
+    "FSDP's CPU offload is refused on a Mac: it needs pinned memory, and would free nothing, since the CPU "
     "and the GPU share their memory. Set fsdp_offload_params to false."
 )
-_FOREIGN_COMPILERS = ("CUDAGRAPHS", "TENSORRT", "FX2TRT", "AOT_TS_NVFUSER", "NVPRIMS_NVFUSER")
+_CUDA_COMPILERS = ("cudagraphs", "tensorrt", "fx2trt", "aot_ts_nvfuser", "nvprims_nvfuser")
 
 
 def check_launch(args: Any) -> None:
     """`args` is the launcher's namespace, with the config file merged in."""
-    for asked, reason in [
-        (args.mixed_precision.lower() == "fp8", FP8),
-        (args.use_megatron_lm, MEGATRON),
-        (args.tpu, TPU),
-        (args.use_fsdp and str(args.fsdp_version) == "1", FSDP1),
-        (args.use_fsdp and str(args.fsdp_offload_params).lower() in ("true", "yes", "1"), FSDP_OFFLOAD),
-        (args.dynamo_backend.upper() in _FOREIGN_COMPILERS, COMPILER.format(args.dynamo_backend.lower())),
-    ]:
-        if asked:
-            raise ConfigError(reason)
+    from accelerate.utils import str_to_bool
+
+    if args.use_megatron_lm:
+        raise ConfigError(_MEGATRON)
+    if args.tpu:
+        raise ConfigError(_TPU)
+    if args.dynamo_backend.lower() in _CUDA_COMPILERS:
+        raise ConfigError(_COMPILER.format(args.dynamo_backend.lower()))
+    fsdp1 = args.use_fsdp and str(args.fsdp_version) == "1"
+    offload = args.use_fsdp and str_to_bool(str(args.fsdp_offload_params))
+    _check_training(args.mixed_precision, fsdp1=fsdp1, fsdp_offload=offload)
+    # Loading on rank 0 alone turns the synchronisation on.
+    syncing = (args.fsdp_sync_module_states, args.fsdp_cpu_ram_efficient_loading)
+    if fsdp1 and any(str_to_bool(str(switch)) for switch in syncing):
+        raise ConfigError(_FSDP1_SYNC)
+
+
+def _check_training(precision: str, *, fsdp1: bool, fsdp_offload: bool) -> None:
+    if precision.lower() == "fp8":
+        raise ConfigError(_FP8)
+    if fsdp1 and precision.lower() == "fp16":
+        raise ConfigError(_FSDP1_FP16)
+    if fsdp_offload:
+        raise ConfigError(_FSDP_OFFLOAD)
+
+
+def _offloads(fsdp_plugin: Any) -> bool:
+    from torch.distributed.fsdp import CPUOffloadPolicy
+
+    policy = fsdp_plugin.cpu_offload
+    return isinstance(policy, CPUOffloadPolicy) or getattr(policy, "offload_params", False)
 
 
 @patch(
@@ -46,18 +66,10 @@ def accelerator_refuses_cuda_options(
 ) -> None:
     # `Accelerator` passes everything by name. Others construct the state only to read it.
     if options.get("_from_accelerator") and not options.get("cpu"):
-        _check(options.get("mixed_precision"), options.get("fsdp_plugin"))
+        fsdp = options.get("fsdp_plugin")
+        _check_training(
+            options.get("mixed_precision") or os.environ.get("ACCELERATE_MIXED_PRECISION", "no"),
+            fsdp1=fsdp is not None and fsdp.fsdp_version == 1,
+            fsdp_offload=fsdp is not None and _offloads(fsdp),
+        )
     original(state, *args, **options)
-
-
-def _check(mixed_precision: str | None, fsdp_plugin: Any) -> None:
-    if (mixed_precision or os.environ.get("ACCELERATE_MIXED_PRECISION", "")).lower() == "fp8":
-        raise ConfigError(FP8)
-    if fsdp_plugin is None:
-        return
-    from torch.distributed.fsdp import CPUOffloadPolicy
-
-    if fsdp_plugin.fsdp_version == 1:
-        raise ConfigError(FSDP1)
-    if isinstance(fsdp_plugin.cpu_offload, CPUOffloadPolicy):
-        raise ConfigError(FSDP_OFFLOAD)

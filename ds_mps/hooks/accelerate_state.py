@@ -92,8 +92,8 @@ def _refuse_bad_fork() -> None:
 
     if _was_launched() and torch.mps._is_in_bad_fork():
         raise DsMpsError(
-            "This rank was forked, as by notebook_launcher, from a process that had opened the GPU, and Metal "
-            "hangs or crashes after that. Use num_processes=1, or start a script with `accelerate launch`."
+            "This rank was forked, as by notebook_launcher, from a process that had opened the GPU, and "
+            "Metal hangs or crashes after that. Use num_processes=1, or a script and `accelerate launch`."
         )
 
 
@@ -134,20 +134,3 @@ def _refuse_to_train_alone(state: Any) -> None:
     raise ConfigError(
         f"This process is one of {ranks} ranks, but Accelerate cannot join them, because {cause}."
     )
-
-
-@patch(
-    "accelerate.utils.operations:send_to_device",
-    why="A non-blocking copy to mps can read a batch that was already freed.",
-    remove_when="Non-blocking copies to mps keep their source alive.",
-    required=True,
-)
-def batches_move_blocking(
-    original: Callable[..., Any],
-    tensor: Any,
-    device: Any,
-    non_blocking: bool = False,
-    *args: Any,
-    **kwargs: Any,
-) -> Any:
-    return original(tensor, device, False, *args, **kwargs)
