@@ -19,8 +19,9 @@ def _is_number(value: Any) -> bool:
 @dataclasses.dataclass(frozen=True)
 class Options:
     every: int = 50
-    outer_lr: float = 0.7
-    outer_momentum: float = 0.9
+    # The paper's 0.7 and 0.9 overshoot in a run of a few rounds; docs/diloco.md has the measurements.
+    outer_lr: float = 1.0
+    outer_momentum: float = 0.5
     wire: str = "fp32"
 
     def __post_init__(self) -> None:

@@ -10,7 +10,7 @@ EVERY, STEPS = 3, 8  # Two rounds, so that the momentum acts, and part of a thir
 
 def simulate(workers=2, steps=STEPS, clip=None, skipped=(), model_class=training.Classifier, **options):
     """Each worker's weights after `steps`, and their mean. `skipped` holds pairs of rank and step."""
-    options = {"every": EVERY, "outer_lr": 0.7, "outer_momentum": 0.9, **options}
+    options = {"every": EVERY, "outer_lr": 1.0, "outer_momentum": 0.5, **options}
     shared, *models = (training.make_model(model_class) for _ in range(workers + 1))
     inner = [training.adamw(model.parameters()) for model in models]
     momentum = options["outer_momentum"]

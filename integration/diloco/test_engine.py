@@ -70,14 +70,20 @@ def test_equals_the_simulation_and_sends_nothing_between_outer_steps(ranks, size
         assert [step for step, sent in enumerate(result["sent"]) if sent] == [2, 5]
 
 
-def test_the_defaults_equal_the_simulation(ranks):
-    own, _ = simulate(steps=101, every=50)
-    for rank, result in enumerate(ranks(2).run(train, config(2, ds_mps={"diloco": {}}, accumulation=1), 101)):
+@pytest.mark.parametrize("options", [{}, {"outer_lr": 0.7, "outer_momentum": 0.9}], ids=["ours", "paper"])
+def test_the_defaults_equal_the_simulation(ranks, options):
+    own, _ = simulate(steps=101, every=50, **options)
+    settings = config(2, ds_mps={"diloco": options}, accumulation=1)
+    for rank, result in enumerate(ranks(2).run(train, settings, 101)):
         assert_close(result["own"], own[rank])
 
 
 def distance_travelled():
     return distance(simulate()[1], weights(training.make_model()))
+
+
+def test_the_loosest_tolerance_here_would_notice_a_missing_momentum():
+    assert distance(simulate(outer_momentum=0)[1], simulate()[1]) > 0.1 * distance_travelled()
 
 
 @pytest.mark.parametrize(
@@ -92,7 +98,7 @@ def test_half_precision_follows_the_simulation(ranks, stage, changes):
     own, merged = simulate(clip=CLIP)
     results = ranks(2).run(train, config(stage, gradient_clipping=CLIP, **changes))
     for rank, result in enumerate(results):
-        # Rounding to bf16 moves the weights by 1% of their path. Leaving out the momentum moves them by 25%.
+        # bf16 rounds each activation and gradient by up to 0.4%, and that compounds over layers and steps.
         assert distance(result["own"], own[rank]) < 0.03 * distance_travelled()
         assert distance(result["merged"], merged) < 0.03 * distance_travelled()
         assert [step for step, sent in enumerate(result["sent"]) if sent] == [2, 5]

@@ -1,0 +1,60 @@
+import pytest
+import torch
+from torch import nn
+
+from ds_mps.diloco import DiLoCo, files
+from ds_mps.diloco.options import Options
+from ds_mps.diloco.worker import Worker
+from ds_mps.errors import ConfigError, DsMpsError
+
+
+def parts(width=2):
+    model = nn.Linear(width, 1, bias=False, device="mps")
+    nn.init.zeros_(model.weight)
+    return model, torch.optim.SGD(model.parameters(), 1.0)
+
+
+def test_two_outer_steps_worked_by_hand():
+    model, optimizer = parts()
+    with DiLoCo(model, optimizer, every=2, outer_lr=0.5, outer_momentum=0.5):
+        for _ in range(4):
+            model.weight.grad = -torch.ones_like(model.weight)
+            optimizer.step()
+    # Each round changes the weight by 2. The momentum is 2 and then 3, so it moves by 1.5 and then 1.75.
+    assert model.weight.tolist() == [[3.25, 3.25]]
+
+
+def test_one_of_several_ranks_without_a_group_does_not_train_alone(monkeypatch):
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    with pytest.raises(ConfigError, match="no process group"), DiLoCo(*parts()):
+        pass
+
+
+def test_bad_arguments():
+    model, optimizer = parts()
+    with pytest.raises(ConfigError, match="Module with parameters"):
+        DiLoCo(optimizer, model)
+    with pytest.raises(ConfigError, match="Optimizer"):
+        DiLoCo(model, None)
+    with (
+        pytest.raises(ConfigError, match="already inside"),
+        DiLoCo(model, optimizer),
+        DiLoCo(model, optimizer),
+    ):
+        pass
+
+
+def test_a_state_from_another_model_or_version_is_refused():
+    state = DiLoCo(*parts()).state_dict()
+    with pytest.raises(ConfigError, match="other parameters"):
+        DiLoCo(*parts(3)).load_state_dict(state)
+    with pytest.raises(ConfigError, match="version 2"):
+        DiLoCo(*parts()).load_state_dict({**state, "version": 2})
+
+
+@pytest.mark.parametrize(("text", "words"), [("{", "damaged"), ('{"version": 2, "workers": 1}', "newer")])
+def test_an_unreadable_index_is_named(tmp_path, text, words):
+    model, optimizer = parts()
+    (tmp_path / files.INDEX).write_text(text)
+    with pytest.raises(DsMpsError, match=words):
+        files.read(tmp_path, Worker(model, [optimizer], Options()), weights_only=True)
