@@ -1,0 +1,60 @@
+"""The bytes that one rank holds. CPU and GPU share a Mac's memory, so host memory counts too."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+Place = Literal["none", "cpu", "nvme"]
+FP32 = 4
+
+
+@dataclass(frozen=True)
+class Setup:
+    """`frozen` and `trained` count the parameters that `ranks` data-parallel ranks have between them."""
+
+    frozen: int
+    trained: int
+    stage: int
+    width: int  # bytes in one weight: 4 for fp32, 2 for bf16 and fp16
+    ranks: int = 1
+    optimizer_states: int = 2  # numbers for each parameter: 2 for Adam
+    optimizer_offload: Place = "none"
+    parameter_offload: Place = "none"
+    master_width: int = FP32
+    state_width: int = FP32
+    outer_width: int = 0  # bytes of DiLoCo's outer state for each trained parameter
+
+
+def model_states(setup: Setup) -> int:
+    """Weights, gradients, fp32 master weights and optimizer states, as they stand after a backward pass."""
+    trained_here = setup.trained / (setup.ranks if setup.stage else 1)
+    weights = 0 if setup.parameter_offload == "nvme" else _weights(setup)
+    optimizer = 0 if setup.optimizer_offload == "nvme" else _optimizer(setup)
+    if setup.optimizer_offload == "cpu":  # It frees nothing, and keeps an fp32 copy of the gradients besides.
+        optimizer += trained_here * setup.master_width
+    return round(weights + trained_here * (setup.width + setup.outer_width) + optimizer)
+
+
+def on_ssd(setup: Setup) -> int:
+    weights = _weights(setup) if setup.parameter_offload == "nvme" else 0
+    gradients = setup.trained * FP32 / setup.ranks
+    return round(weights + (_optimizer(setup) + gradients if setup.optimizer_offload == "nvme" else 0))
+
+
+def _weights(setup: Setup) -> float:
+    return (setup.frozen + setup.trained) * setup.width / (setup.ranks if setup.stage == 3 else 1)
+
+
+def _optimizer(setup: Setup) -> float:
+    # Stages 1 and 2 and offloading keep master weights of their own even when the model is fp32 already.
+    offloads = (setup.optimizer_offload, setup.parameter_offload) != ("none", "none")
+    master = setup.master_width if setup.width < FP32 or setup.stage in (1, 2) or offloads else 0
+    each = master + setup.optimizer_states * setup.state_width
+    return setup.trained * each / (setup.ranks if setup.stage else 1)
+
+
+def gibibytes(size: float) -> str:
+    return f"{size / 2**30:,.{2 if size < 2**30 else 1}f}"
+
+
+def in_words(size: float) -> str:
+    return f"{size / 2**20:,.1f} MiB" if size < 2**30 else f"{gibibytes(size)} GiB"
