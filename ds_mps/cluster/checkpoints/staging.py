@@ -4,6 +4,7 @@ import contextlib
 import fcntl
 import os
 import shutil
+import time
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from ds_mps.cluster.checkpoints import manifest
 
 PREFIX = ".ds_mps-save-"
 LATEST = "latest"
+_SECONDS_TO_SIGN = 600
 
 
 def files_in(folder: Path) -> list[str]:
@@ -56,6 +58,7 @@ class Staging:
         return True
 
     def sign(self, rank: int) -> None:
+        """Call with the lock held."""
         (self._root / "keeper").write_text(str(rank))
 
     def signer(self) -> int:
@@ -115,6 +118,15 @@ class Staging:
                     yield from (
                         str(tag / name) for name in files_in(self.destination / tag) if name in listed
                     )
+
+    def discard_if_abandoned(self) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            # One that is not signed may have been created just now, by a process that has yet to lock it.
+            signed = (self._root / "keeper").exists()
+            if signed or time.time() - self._root.stat().st_mtime > _SECONDS_TO_SIGN:
+                with self.lock(wait=False) as ours:
+                    if ours and not self.is_complete:
+                        self.discard()
 
     def discard(self) -> None:
         shutil.rmtree(self._root, ignore_errors=True)

@@ -37,7 +37,7 @@ class Transaction:
         folder: Path | None = None,
         files: Callable[[Path], list[str]] = files_in,
     ) -> list[Part]:
-        """Once all ranks have written, copy the `wanted` among `files(folder)` to the disks that lack them."""
+        """Once all ranks have written, copy the `wanted` of `files(folder)` to the disks that lack them."""
         folder = folder or self.folder
         self._team.meet()
         return disks.share(self._team, folder, self._keeper, files(folder) if self.keeps_disk else [], wanted)
@@ -67,10 +67,8 @@ class Transaction:
 def saving(team: disks.Team, destination: Path) -> Iterator[Transaction]:
     """Commits when the block ends without an error."""
     recover(team, destination)
-    for abandoned in Staging.left_in(destination):
-        with abandoned.lock(wait=False) as ours:
-            if ours and not abandoned.is_complete:
-                abandoned.discard()
+    for earlier in Staging.left_in(destination):
+        earlier.discard_if_abandoned()
     transaction = Transaction(team, destination)
     with transaction.under_way():
         yield transaction
@@ -80,16 +78,20 @@ def saving(team: disks.Team, destination: Path) -> Iterator[Transaction]:
 def recover(team: disks.Team, destination: Path) -> None:
     """Finish any save that was killed after every disk had its files."""
     found = Staging.left_in(destination)
-    complete = set().union(*team.gather([staging.save for staging in found if staging.is_complete]))
+    marked = [staging.save for staging in found if staging.is_complete]
+    complete = set().union(*team.gather(marked))
     if not complete:
         return
     unfinished = [staging for staging in found if staging.save in complete]
     for staging in unfinished:
-        staging.mark_complete()
+        if staging.save not in marked:
+            staging.mark_complete()
+    finished = False
     team.meet()  # Finishing removes a disk's mark, so every disk must have its own first.
     for staging in unfinished:
         with staging.lock(wait=True) as ours:
             if ours:
                 staging.move_into_place()
-    team.meet()
-    notice_once(f"Finished an interrupted save in {destination}. It had all its files, and nothing was lost.")
+                finished = True
+    if any(team.gather(finished)):
+        notice_once(f"Finished an interrupted save in {destination}. It had all its files.")

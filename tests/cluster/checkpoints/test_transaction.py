@@ -10,7 +10,7 @@ from unittest import mock
 import pytest
 
 from ds_mps.cluster.checkpoints import disks, manifest, transaction
-from ds_mps.cluster.checkpoints.staging import files_in
+from ds_mps.cluster.checkpoints.staging import Staging, files_in
 
 
 def save(team, folder, content):
@@ -88,11 +88,13 @@ def test_two_disks_keep_the_old_save_or_the_new_after_any_kill(ranks, tmp_path):
 
 def test_save_removes_what_a_killed_one_left_but_not_a_live_one(tmp_path):
     team = disks.Team(alone=True)
-    (tmp_path / ".ds_mps-save-killed" / "files").mkdir(parents=True)
+    killed, starting = Staging(tmp_path, "killed"), Staging(tmp_path, "starting")
+    assert killed.create() and starting.create()
+    killed.sign(0)
     with transaction.saving(team, tmp_path) as live:
         (live.folder / "other").write_text("kept")
         save(team, tmp_path, "new")
-    assert sorted(os.listdir(tmp_path)) == ["latest", "other", "tag"]
+    assert sorted(os.listdir(tmp_path)) == [".ds_mps-save-starting", "latest", "other", "tag"]
 
 
 def test_save_keeps_the_users_files_and_drops_the_last_saves(tmp_path):
