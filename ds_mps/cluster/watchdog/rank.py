@@ -40,6 +40,9 @@ class Watchdog:
     def __init__(self, rank: int, links: list[mesh.Link], limit: float) -> None:
         self._control, childs_end = socket.socketpair()
         self._control.settimeout(START_SECONDS)
+        for link in links:  # A goodbye must leave at once: the child may be killed a moment later.
+            with contextlib.suppress(OSError):  # A peer that is gone already is for the child to report.
+                link.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         with tempfile.TemporaryFile() as page, childs_end:
             page.truncate(board.SIZE)
             self.board = board.Board(page.fileno())
