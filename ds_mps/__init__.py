@@ -7,13 +7,14 @@ from importlib import import_module
 from typing import Any
 
 _HOMES = {
+    "DiLoCo": "diloco",
     "DsMpsError": "errors",
     "MPSAccelerator": "accelerator",
     "activate": "activation",
     "mps_compatible": "transfer.decorator",
     "safe_move": "transfer.move",
 }
-__all__ = ["DsMpsError", "MPSAccelerator", "activate", "mps_compatible", "parallel", "safe_move"]
+__all__ = ["DiLoCo", "DsMpsError", "MPSAccelerator", "activate", "mps_compatible", "parallel", "safe_move"]
 
 
 def __getattr__(name: str) -> Any:

@@ -30,10 +30,9 @@ def activate() -> bool:
             warn_once(NO_DEVICE)
         return False
 
-    from ds_mps import hooks, patching
+    from ds_mps import hooks
 
-    hooks.declare_all()
-    patching.install()
+    hooks.install()
     return True
 
 

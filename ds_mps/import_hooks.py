@@ -12,6 +12,7 @@ from types import ModuleType
 from typing import Any
 
 _waiting: dict[str, list[Callable[[ModuleType], None]]] = {}
+_first: dict[str, Callable[[], None]] = {}
 
 
 def after_import(name: str, action: Callable[[ModuleType], None]) -> None:
@@ -23,6 +24,19 @@ def after_import(name: str, action: Callable[[ModuleType], None]) -> None:
     _waiting.setdefault(name, []).append(action)
     if module is not None:
         _notify_at_end(module)
+    _watch_imports()
+
+
+def before_import(name: str, action: Callable[[], None]) -> None:
+    """Call `action()` when the module is first looked for, or now if that has happened."""
+    if name in sys.modules:
+        action()
+    else:
+        _first[name] = action
+        _watch_imports()
+
+
+def _watch_imports() -> None:
     if _Finder not in sys.meta_path:
         sys.meta_path.insert(0, _Finder)
 
@@ -52,6 +66,9 @@ class _Loader:
 class _Finder:
     @classmethod
     def find_spec(cls, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        if name in _first:
+            _first[name]()
+            _first.pop(name, None)
         if name not in _waiting:
             return None
         for finder in sys.meta_path[sys.meta_path.index(cls) + 1 :]:

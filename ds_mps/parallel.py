@@ -45,7 +45,9 @@ def _cross(tensor: torch.Tensor, group: Group, forward: _Action, backward: _Acti
 
 class _Boundary(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, tensor: torch.Tensor, group: Group, forward: _Action, backward: _Action) -> torch.Tensor:
+    def forward(
+        ctx: Any, tensor: torch.Tensor, group: Group, forward: _Action, backward: _Action
+    ) -> torch.Tensor:
         ctx.mirrored = group, backward, forward
         return forward(tensor, group)
 

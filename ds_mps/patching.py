@@ -33,8 +33,6 @@ class Patch:
         self._act = act
 
     def apply(self, module: ModuleType) -> None:
-        if self.state != "waiting":
-            return
         *parents, attribute = self._path.split(".")
         try:
             owner = functools.reduce(getattr, parents, module)
@@ -109,9 +107,14 @@ def _rebind_imported_names(owner: ModuleType, name: str, old: Any, new: Any) -> 
     package = owner.__name__.partition(".")[0]
     if owner.__name__.startswith("torch.distributed."):
         package = "torch.distributed"  # Searching all of torch would slow `import torch`.
-    for module_name in [loaded for loaded in list(sys.modules) if loaded.startswith(package)]:
+    for module_name in _loaded_modules(package, len(sys.modules)):
         if getattr(sys.modules.get(module_name), "__dict__", {}).get(name) is old:
             setattr(sys.modules[module_name], name, new)
+
+
+@functools.lru_cache(maxsize=1)
+def _loaded_modules(package: str, cache_key: int) -> list[str]:
+    return [name for name in list(sys.modules) if name.startswith(package)]
 
 
 def _supply(make: Callable[[], Any], owner: Any, name: str) -> bool:

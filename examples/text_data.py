@@ -32,7 +32,9 @@ def read_text(path: Path | None) -> str:
 def load_pretrained(name: str):
     """The tokenizer and the model, in float32 and on the CPU."""
     try:
-        return AutoTokenizer.from_pretrained(name), AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+        return AutoTokenizer.from_pretrained(name), AutoModelForCausalLM.from_pretrained(
+            name, dtype=torch.float32
+        )
     except (OSError, ValueError) as error:
         sys.exit(
             f"Cannot load the model {name!r}: {str(error).strip().splitlines()[0]}\n"
@@ -44,5 +46,7 @@ def token_blocks(tokenizer, text: str, length: int) -> torch.Tensor:
     """The text as rows of `length` tokens."""
     tokens = torch.tensor(tokenizer(text, verbose=False)["input_ids"])
     if len(tokens) < length:
-        sys.exit(f"The text has {len(tokens)} tokens, and one sample takes {length}. Use more text or less --length.")
+        sys.exit(
+            f"The text has {len(tokens)} tokens, and a sample takes {length}. Add text or lower --length."
+        )
     return tokens[: len(tokens) // length * length].view(-1, length)

@@ -21,7 +21,9 @@ CONFIGS = Path(__file__).resolve().parents[1] / "configs" / "deepspeed"
 
 
 def parse_arguments() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     parser.add_argument("--model", default="distilbert/distilgpt2", help="a hub name or a folder")
     parser.add_argument("--data", type=Path, help="a text file (default: Python's language reference)")
     parser.add_argument("--config", "--deepspeed_config", type=Path, default=CONFIGS / "zero2.json")
@@ -72,7 +74,9 @@ def train(engine, blocks: torch.Tensor, steps: int) -> None:
         peak = get_accelerator().max_memory_allocated() / 2**30
         if dist.get_rank() == 0:
             loss = total.item() / dist.get_world_size()
-            progress.write(f"step {engine.global_steps}  loss {loss:.6f}  {speed:.0f} tokens/s  peak {peak:.2f} GiB")
+            progress.write(
+                f"step {engine.global_steps}  loss {loss:.6f}  {speed:.0f} tokens/s  peak {peak:.2f} GiB"
+            )
 
 
 @torch.no_grad()

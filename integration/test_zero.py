@@ -22,7 +22,9 @@ def test_the_clip_in_these_tests_binds():
 @pytest.mark.parametrize("size", [1, 2, 3])
 def test_fp32_matches_plain_pytorch(ranks, size, stage, staging):
     expected = plain_training(clip=CLIP)
-    for actual in ranks(size).run(deepspeed_training, deepspeed_config(stage, gradient_clipping=CLIP), env=staging):
+    for actual in ranks(size).run(
+        deepspeed_training, deepspeed_config(stage, gradient_clipping=CLIP), env=staging
+    ):
         training.assert_same_training(actual, expected)
 
 
@@ -58,7 +60,9 @@ class Wide(training.Classifier):
     def __init__(self):
         super().__init__()
         hidden = [nn.Linear(2048, 2048) for _ in range(8)]
-        self.layers = nn.Sequential(nn.Linear(training.FEATURES, 2048), *hidden, nn.Linear(2048, training.CLASSES))
+        self.layers = nn.Sequential(
+            nn.Linear(training.FEATURES, 2048), *hidden, nn.Linear(2048, training.CLASSES)
+        )
 
 
 def cost_of_a_step(stage):

@@ -33,7 +33,9 @@ def run(args: argparse.Namespace) -> int:
     )
     library.compiled()
     site = str(Path(library.__file__).with_name("site"))
-    others = [folder for folder in os.environ.get("PYTHONPATH", "").split(os.pathsep) if folder not in ("", site)]
+    others = [
+        folder for folder in os.environ.get("PYTHONPATH", "").split(os.pathsep) if folder not in ("", site)
+    ]
     # The command is found as in an activated environment, so `.venv/bin/ds-mps emulate -- deepspeed` works.
     path = os.pathsep.join([os.environ.get("PATH", os.defpath), str(Path(sys.executable).parent)])
     env = {**os.environ, "PYTHONPATH": os.pathsep.join([site, *others]), "PATH": path}

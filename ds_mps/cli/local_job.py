@@ -19,7 +19,9 @@ from ds_mps.errors import DsMpsError
 T = TypeVar("T")
 
 
-def _rank_main(results: Connection, port: int, seconds: float, function: Callable[..., Any], args: Any) -> None:
+def _rank_main(
+    results: Connection, port: int, seconds: float, function: Callable[..., Any], args: Any
+) -> None:
     os.dup2(2, 1)  # Whatever libraries print stays out of the report.
     try:
         activate()
@@ -47,7 +49,9 @@ def run_on_ranks(ranks: int, function: Callable[..., T], *args: Any, seconds: fl
             os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), MASTER_ADDR="127.0.0.1")
             os.environ.update(WORLD_SIZE=str(ranks), LOCAL_WORLD_SIZE=str(ranks), MASTER_PORT=str(store.port))
             reader, writer = context.Pipe(duplex=False)
-            processes.append(context.Process(target=_rank_main, args=(writer, store.port, seconds, function, args)))
+            processes.append(
+                context.Process(target=_rank_main, args=(writer, store.port, seconds, function, args))
+            )
             processes[-1].start()
             writer.close()
             pending[reader] = rank

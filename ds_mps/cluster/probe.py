@@ -104,6 +104,8 @@ def _kernels() -> Iterator[Finding]:
 def _patches() -> Iterator[Finding]:
     import torch  # noqa: F401 (it declares the patches)
 
+    for library in ("deepspeed", "accelerate", "transformers"):
+        importlib.util.find_spec(library)  # Looking for a library is what declares its patches.
     broken = set()
     for patch in patching.PATCHES:
         library = patch.module.partition(".")[0]

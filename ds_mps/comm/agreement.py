@@ -7,8 +7,8 @@ import torch
 from ds_mps.comm import reductions, table
 from ds_mps.comm.algorithms import Plan
 
-# What all ranks must share: operator, dtype, reduce op, root, tensors in the call, elements.
-SHARED = struct.Struct("<i24siiiq")
+# What all ranks must share: operator, dtype, reduce op, its factor, root, tensors in the call, elements.
+SHARED = struct.Struct("<i24sidiiq")
 # For operators with sizes that vary by rank: elements for this peer, elements from it, and `balance`.
 PAIRWISE = struct.Struct("<qqq")
 _MODULUS = 2**61 - 1
@@ -24,6 +24,7 @@ def shared_fields(name: str, dtype: torch.dtype | None, plan: Plan, count: int) 
         table.NAMES.index(name),
         DTYPE_NAMES[dtype] if dtype else b"",
         plan.reduction.code if plan.reduction else -1,
+        (plan.reduction and plan.reduction.factor) or 0.0,
         plan.root,
         count,
         -1 if plan.size is None else plan.size,
@@ -31,11 +32,12 @@ def shared_fields(name: str, dtype: torch.dtype | None, plan: Plan, count: int) 
 
 
 def describe(fields: bytes) -> str:
-    operator, dtype, reduction, root, count, size = SHARED.unpack(fields)
+    operator, dtype, reduction, factor, root, count, size = SHARED.unpack(fields)
     name, dtype = table.NAMES[operator], dtype.rstrip(b"\0").decode()
     details = [
         f"{size} elements of {dtype}" if size >= 0 and dtype else dtype,
         f"op {reductions.NAMES[reduction]}" if reduction >= 0 else "",
+        f"factor {factor}" if factor else "",
         f"root {root}" if root >= 0 else "",
         f"{count} tensors" if count > 1 else "",
     ]
@@ -55,7 +57,9 @@ def balance(me: int, sizes: list[tuple[int, int]]) -> int:
     def mark(sender: int, receiver: int, size: int) -> int:
         return pow(size * 2**20 + sender * 2**10 + receiver + 2, 65537, _MODULUS)
 
-    return sum(mark(me, peer, out) - mark(peer, me, back) for peer, (out, back) in enumerate(sizes)) % _MODULUS
+    return (
+        sum(mark(me, peer, out) - mark(peer, me, back) for peer, (out, back) in enumerate(sizes)) % _MODULUS
+    )
 
 
 def cancels(balances: list[int]) -> bool:

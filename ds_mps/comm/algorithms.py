@@ -52,7 +52,9 @@ def _shares(region: Region, ranks: int, start: int = 0, size: int | None = None)
 
 def _wholes(regions: list[Region], ranks: int, role: str) -> list[Part]:
     if len(regions) != ranks:
-        raise ValueError(f"the {role} list has {len(regions)} tensors, but needs one for each of {ranks} ranks")
+        raise ValueError(
+            f"the {role} list has {len(regions)} tensors, but needs one for each of {ranks} ranks"
+        )
     return [region.whole() for region in regions]
 
 
@@ -114,7 +116,9 @@ def broadcast(me: int, ranks: int, data: Region, root: int) -> Plan:
             later = [([None if rank == root else shares[me] for rank in range(ranks)], shares, None)]
     if me == root:
         return Plan((shares, nothing, None), [data], [], data.size, root=root)
-    return Plan((nothing, _only(root, shares[me], ranks), None), [], [data], data.size, root=root, later=later)
+    return Plan(
+        (nothing, _only(root, shares[me], ranks), None), [], [data], data.size, root=root, later=later
+    )
 
 
 def all_gather(me: int, ranks: int, outputs: list[Region], source: Region) -> Plan:

@@ -1,6 +1,7 @@
 """One call of a collective: its plans, and the staging of its tensors on the caller's thread."""
 
 from collections.abc import Iterable
+from datetime import timedelta
 
 import torch
 
@@ -16,16 +17,19 @@ from ds_mps.transfer.layout import may_overlap, pieces, repeats_elements
 class Call:
     """Making one checks the arguments. Nothing has been sent or changed if that raises."""
 
-    __slots__ = ("aliased", "messages", "name", "reads", "writes")
+    __slots__ = ("aliased", "messages", "name", "reads", "timeout", "writes")
 
     def __init__(self, name: str, plans: list[Plan], me: int) -> None:
         self.name = name
+        self.timeout: timedelta | None = None  # Replaces the group's while the ranks meet.
         self.reads: list[Region] = []
         self.writes: list[Region] = []
         self.messages: list[tuple[Plan, torch.dtype, bytes]] = []
         for plan in plans:
             dtype = _common_dtype(plan.reads + plan.writes)
-            self.messages.append((plan, dtype or torch.uint8, agreement.shared_fields(name, dtype, plan, len(plans))))
+            self.messages.append(
+                (plan, dtype or torch.uint8, agreement.shared_fields(name, dtype, plan, len(plans)))
+            )
             self.reads += plan.reads
             self.writes += plan.writes
         for region in self.writes:
@@ -48,7 +52,7 @@ class Call:
 
     def run(self, wire: Wire) -> None:
         for message in self.messages:
-            wire.run(*message)
+            wire.run(*message, self.timeout)
 
     def write_back(self) -> None:
         for region in self.writes:

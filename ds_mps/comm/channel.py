@@ -17,8 +17,10 @@ from ds_mps.comm import activity
 from ds_mps.comm.call import Call
 from ds_mps.comm.handle import Handle
 from ds_mps.comm.point_to_point import Transfer
-from ds_mps.comm.wire import DisagreementError, Wire
+from ds_mps.comm.shortcut import Shortcut
+from ds_mps.comm.wire import DisagreementError, Wire, never_free
 from ds_mps.errors import CollectiveError
+from ds_mps.transfer.host_view import host_address, zero_copy_works
 
 # Past this many open sends and receives, the oldest are checked for having been abandoned.
 _OPEN_TRANSFERS = 64
@@ -46,8 +48,9 @@ class Channel:
     def __init__(self, backend: Any, me: int, global_ranks: list[int]) -> None:
         self.backend, self.me, self.ranks = backend, me, len(global_ranks)
         self.recorded: list[Handle] | None = None  # Set while a coalescing manager is open.
-        with torch.inference_mode():
+        with torch.inference_mode(False):  # Its frames are written in either mode.
             self.wire = Wire(backend, me, global_ranks)
+        self.shortcuts: dict[tuple[Any, ...], Shortcut] = {}
         self._lock = threading.RLock()
         self._jobs: deque[tuple[Job, Handle]] = deque()
         self._transfers: list[tuple[Transfer, Handle]] = []
@@ -56,7 +59,6 @@ class Channel:
         self._broken: str | None = None
 
     def run_now(self, call: Call) -> None:
-        started = time.perf_counter()
         with self._lock, torch._C._InferenceMode(True):
             if self._jobs or self._transfers:
                 self.drain()
@@ -66,10 +68,31 @@ class Channel:
             call.view_from_host()  # What stays on the device is copied chunk by chunk.
             if call.aliased:
                 call.copy_to_host(call.aliased)
+            started = time.perf_counter()  # After the synchronise, which waits for the GPU and not for peers.
             self._communicate(call)
         activity.totals.seconds_blocked += time.perf_counter() - started
 
-    def submit(self, call: Call, results: list[torch.Tensor], afterwards: Callable[[], object] | None) -> Handle:
+    def run_shortcut(self, shortcut: Shortcut, source: torch.Tensor, target: torch.Tensor) -> bool:
+        """False, with nothing done, unless the host can reach both tensors in place right now."""
+        with self._lock:
+            if self._jobs or self._transfers or not (source.is_mps and target.is_mps and zero_copy_works()):
+                return False
+            if not (source.is_contiguous() and target.is_contiguous()):
+                return False
+            torch.mps.synchronize()
+            source_address = host_address(source)
+            target_address = source_address if target is source else host_address(target)
+            if not (source_address and target_address):
+                return False
+            shortcut.aim_at(source_address, target_address)
+            started = time.perf_counter()
+            self._communicate(shortcut)
+        activity.totals.seconds_blocked += time.perf_counter() - started
+        return True
+
+    def submit(
+        self, call: Call, results: list[torch.Tensor], afterwards: Callable[[], object] | None
+    ) -> Handle:
         with self._lock, torch.inference_mode():
             self._sweep()
             to_copy = call.view_from_host() + call.aliased
@@ -100,7 +123,7 @@ class Channel:
             self.recorded.append(handle)
         return handle
 
-    def _communicate(self, call: Call) -> None:
+    def _communicate(self, call: Call | Shortcut) -> None:
         if self._broken:
             raise CollectiveError(
                 f"Cannot run {call.name}: this process group broke earlier ({self._broken}). "
@@ -115,6 +138,7 @@ class Channel:
         except BaseException as error:
             # Messages may be half sent, and the next collective would read them as its own.
             self._broken = f"{call.name}: {error!r}"
+            never_free(error.__traceback__)
             if not isinstance(error, RuntimeError):
                 raise
             raise CollectiveError(
@@ -163,7 +187,9 @@ class Channel:
     def drain(self, seconds: float | None = None) -> bool:
         """Finish every queued collective. gloo's timeout bounds each one."""
         with self._lock:
+            started = time.perf_counter()
             drained = not self._jobs or self._jobs[-1][0].done.wait(seconds)
+            activity.totals.seconds_blocked += time.perf_counter() - started
             self._sweep()
             return drained
 
@@ -171,7 +197,9 @@ class Channel:
         """Finish whatever still uses `storage`, whose memory is about to go."""
         with self._lock:
             for job, handle in list(self._jobs):
-                if any(region.tensor.untyped_storage() is storage for region in job.call.reads + job.call.writes):
+                if any(
+                    region.tensor.untyped_storage() is storage for region in job.call.reads + job.call.writes
+                ):
                     handle.poll(None)
             for transfer, handle in self._transfers:
                 if transfer.region.tensor.untyped_storage() is storage:
@@ -179,13 +207,14 @@ class Channel:
 
     def close(self, seconds: float | None, send_seconds: float) -> None:
         with self._lock:
-            # An open receive is dropped, as gloo drops it.
             transfers, self._transfers = self._transfers, []
             drained = self.drain(seconds)
             deadline = time.monotonic() + send_seconds
             for transfer, handle in transfers:
                 if not transfer.receiving:
                     handle.poll(max(0, deadline - time.monotonic()))
+                if not handle.settled:
+                    never_free(transfer)
             self._queue.put(None)
             if self._worker and drained:
                 self._worker.join()

@@ -7,7 +7,7 @@ import sys
 import torch
 import torch.distributed as dist
 
-from ds_mps import settings
+from ds_mps import settings, versions
 from ds_mps.comm.channel import Channel
 from ds_mps.log import notice_once
 from ds_mps.transfer.host_view import zero_copy_works
@@ -43,6 +43,7 @@ def close(group: dist.ProcessGroup | None = None, seconds: float | None = None) 
 def announce() -> None:
     """Say once, on rank 0, that a job runs through ds_mps. This opens the device."""
     settings.check()
+    versions.notice_untested()
     rank, ranks = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
     notice_once(
         f"active on mps:0 ({torch.backends.mps.get_name()}), {ranks} rank{'s' * (ranks > 1)}, "

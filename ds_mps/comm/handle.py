@@ -1,5 +1,6 @@
 """The `Work` objects that asynchronous calls return."""
 
+import sys
 import time
 import weakref
 from collections import deque
@@ -21,11 +22,11 @@ class Operation(Protocol):
         """Wait, then write results back on this thread. False if time ran out; raises if it failed."""
 
 
-# Finished handles that Python dropped without waiting. C++ may still hold one, as `wait_tensor` does, and
-# would block forever if the Python object were gone. It can ask only while it has the tensor, and only
-# about recent calls, so each storage keeps its last few.
+# Finished handles that Python has dropped and C++ may yet wait for, as `wait_tensor` does once for each
+# result. It would block forever if the Python object were gone. It can ask only while it has the tensor,
+# and only about recent calls, so each storage keeps its latest handles, emptied of tensors.
 _unclaimed: "weakref.WeakKeyDictionary[torch.UntypedStorage, deque[Handle]]" = weakref.WeakKeyDictionary()
-_UNCLAIMED_PER_STORAGE = 32
+_UNCLAIMED_PER_STORAGE = 128
 
 
 class Handle(Work):
@@ -111,13 +112,13 @@ class Handle(Work):
     source_rank = _source_rank
 
     def __del__(self) -> None:
-        if self._claimed or _unclaimed is None:
+        if (self._claimed and len(self._results) < 2) or sys.is_finalizing():
             return
-        if self._error:
+        if self._error and not self._claimed:
             warn_once(f"A {self._name} that nobody waited for failed: {self._error}")
         results, self._results = self._results, []
-        for tensor in results:
-            _unclaimed.setdefault(tensor.untyped_storage(), deque(maxlen=_UNCLAIMED_PER_STORAGE)).append(self)
+        for storage in {tensor.untyped_storage() for tensor in results}:
+            _unclaimed.setdefault(storage, deque(maxlen=_UNCLAIMED_PER_STORAGE)).append(self)
 
 
 class Several:

@@ -2,23 +2,26 @@
 
 import functools
 from collections.abc import Callable
+from datetime import timedelta
 from typing import Any
 
 import torch
-from torch.distributed import ProcessGroup
+from torch.distributed import ProcessGroup, Work
 
-from ds_mps.comm import activity, algorithms, groups, point_to_point, table
+from ds_mps.comm import activity, algorithms, groups, point_to_point, shortcut, table
 from ds_mps.comm.call import Call
 from ds_mps.comm.channel import Channel
 from ds_mps.comm.handle import finished_work
 from ds_mps.comm.reductions import reduction_for
 from ds_mps.comm.region import Region
 from ds_mps.errors import CollectiveError
+from ds_mps.transfer.decorator import mps_compatible
 
 Kernel = Callable[..., Any]
 _CPU_KEY = torch.DispatchKeySet(torch.DispatchKey.CPU)
 # Blocking calls share one handle; torch only waits on it.
 _DONE = finished_work([]).boxed()
+_SHORTCUTS_KEPT = 64
 _announce = functools.cache(groups.announce)
 
 
@@ -76,8 +79,52 @@ def _plan(entry: table.Collective, bound: dict[str, Any], channel: Channel) -> l
     return plans
 
 
+def _signature(
+    name: str, bound: dict[str, Any], source: torch.Tensor, target: torch.Tensor
+) -> tuple[Any, ...]:
+    """All that the plan of a call on single tensors depends on, if it can have a shortcut at all."""
+    op = bound["reduce_op"].op() if "reduce_op" in bound else None
+    return name, op, bound.get("root_rank"), source.dtype, target.dtype, source.numel(), target.numel()
+
+
+def _through_gloo(operator: _Operator, entry: table.Collective, bound: dict[str, Any]) -> Any:
+    """Only the root's list is on mps. The other ranks pass a CPU tensor, so they are in gloo's kernel."""
+
+    @mps_compatible
+    def on_host(*args: Any) -> None:
+        result = operator.overload.redispatch(_CPU_KEY, *args)
+        Work.unbox(result[1] if operator.returns_outputs else result).wait()
+
+    with torch.no_grad():
+        on_host(*bound.values())
+    outputs = bound[entry.writes[0]]
+    work = finished_work(_flattened(outputs)).boxed()
+    return (outputs, work) if operator.returns_outputs else work
+
+
 def _collective(operator: _Operator, entry: table.Collective) -> Kernel:
     name = entry.algorithm.__name__
+
+    def start(bound: dict[str, Any], channel: Channel) -> Any:
+        signature = None
+        if not bound["async_op"] and channel.ranks > 1 and (tensors := entry.single_tensors(bound)):
+            signature = _signature(name, bound, *tensors)
+            known = channel.shortcuts.get(signature)
+            if known and channel.run_shortcut(known, *tensors):
+                return _DONE
+        _announce()
+        try:
+            call = Call(name, _plan(entry, bound, channel), channel.me)
+        except ValueError as error:
+            raise _bad_arguments(name, error) from None
+        if bound["async_op"] and channel.ranks > 1:
+            return channel.submit(call, _flattened(bound[entry.writes[0]]), None).boxed()
+        channel.run_now(call)
+        if signature and signature not in channel.shortcuts and shortcut.fits(call):
+            if len(channel.shortcuts) >= _SHORTCUTS_KEPT:
+                channel.shortcuts.clear()
+            channel.shortcuts[signature] = shortcut.Shortcut(call, channel.wire, channel.me)
+        return finished_work(_flattened(bound[entry.writes[0]])).boxed() if bound["async_op"] else _DONE
 
     def kernel(*args: Any) -> Any:
         bound = operator.bind(args)
@@ -85,21 +132,10 @@ def _collective(operator: _Operator, entry: table.Collective) -> Kernel:
         channel = groups.channel_of(group)
         if channel is None:
             return operator.on_other_backend(group, args)
-        _announce()
-        try:
-            call = Call(name, _plan(entry, bound, channel), channel.me)
-        except ValueError as error:
-            raise _bad_arguments(name, error) from None
-        outputs = bound[entry.writes[0]]
-        if not bound["async_op"]:
-            channel.run_now(call)
-            work = _DONE
-        elif channel.ranks == 1:
-            channel.run_now(call)
-            work = finished_work(_flattened(outputs)).boxed()
-        else:
-            work = channel.submit(call, _flattened(outputs), None).boxed()
-        return (outputs, work) if operator.returns_outputs else work
+        if entry.on_every_rank and _flattened(bound[entry.on_every_rank])[0].is_cpu:
+            return _through_gloo(operator, entry, bound)
+        work = start(bound, channel)
+        return (bound[entry.writes[0]], work) if operator.returns_outputs else work
 
     return kernel
 
@@ -132,19 +168,18 @@ def _barrier(operator: _Operator) -> Kernel:
             return operator.overload.redispatch(keys.remove(torch.DispatchKey.BackendSelect), *args)
 
         def on_gloo() -> Any:
-            return torch.distributed.Work.unbox(operator.overload.redispatch(_CPU_KEY, *args))
+            return Work.unbox(operator.overload.redispatch(_CPU_KEY, *args))
 
         call = Call("barrier", [algorithms.barrier(channel.ranks)], channel.me)
+        if bound["timeout"] > 0:
+            call.timeout = timedelta(milliseconds=bound["timeout"])
         if channel.ranks == 1:
             return on_gloo().boxed()
         if bound["async_op"]:
             return channel.submit(call, [bound["tensor"]], on_gloo().wait).boxed()
-        if bound["timeout"] > 0:  # gloo's takes the limit, and ours would wait past it.
-            on_gloo().wait()
         channel.run_now(call)
-        if bound["timeout"] <= 0:
-            with activity.waiting("barrier"):
-                on_gloo().wait()
+        with activity.waiting("barrier"):
+            on_gloo().wait()
         return _DONE
 
     return kernel
@@ -156,7 +191,9 @@ def _check_for_nan(tensor: torch.Tensor) -> None:
 
 
 def _refuse_sparse(*args: Any) -> None:
-    raise _bad_arguments("a collective", ValueError("sparse tensors are not supported on mps; use .to_dense()"))
+    raise _bad_arguments(
+        "a collective", ValueError("sparse tensors are not supported on mps; use .to_dense()")
+    )
 
 
 @functools.cache

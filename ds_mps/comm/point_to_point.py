@@ -8,7 +8,7 @@ import torch
 
 from ds_mps.comm import activity
 from ds_mps.comm.region import Region
-from ds_mps.comm.wire import RESERVED_TAGS
+from ds_mps.comm.wire import RESERVED_TAGS, never_free
 from ds_mps.errors import CollectiveError
 from ds_mps.transfer.host_view import zero_copy_works
 from ds_mps.transfer.layout import repeats_elements
@@ -17,13 +17,19 @@ _MESSAGE_LIMIT = 2**31  # macOS rejects a write of this size.
 _NO_LIMIT = timedelta(days=3650)
 
 
-def check(tensors: list[torch.Tensor], receiving: bool, peer: int | None, tag: int, me: int, ranks: int) -> None:
+def check(
+    tensors: list[torch.Tensor], receiving: bool, peer: int | None, tag: int, me: int, ranks: int
+) -> None:
     if len(tensors) != 1:
         raise ValueError(f"it takes one tensor, not {len(tensors)}")
     if peer is not None and (peer == me or not 0 <= peer < ranks):
-        raise ValueError(f"the peer {peer} is not another rank of this group of {ranks}, in which we are {me}")
+        raise ValueError(
+            f"the peer {peer} is not another rank of this group of {ranks}, in which we are {me}"
+        )
     if not 0 <= tag < RESERVED_TAGS.start:
-        raise ValueError(f"the tag {tag} is negative or kept for collectives; use 0 to {RESERVED_TAGS.start - 1}")
+        raise ValueError(
+            f"the tag {tag} is negative or kept for collectives; use 0 to {RESERVED_TAGS.start - 1}"
+        )
     if tensors[0].nbytes >= _MESSAGE_LIMIT:
         raise ValueError("macOS cannot send 2 GiB or more in one message; split the tensor")
     if receiving and repeats_elements(tensors[0]):
@@ -36,7 +42,9 @@ class Transfer:
     So polling and timed waits go through a thread that does the waiting, started when first needed.
     """
 
-    def __init__(self, backend: Any, tensor: torch.Tensor, receiving: bool, peer: int | None, tag: int) -> None:
+    def __init__(
+        self, backend: Any, tensor: torch.Tensor, receiving: bool, peer: int | None, tag: int
+    ) -> None:
         self.name = "recv" if receiving else "send"
         self.receiving = receiving
         self._group_seconds = getattr(backend, "wrapped_pg", backend).options._timeout.total_seconds()
@@ -69,11 +77,14 @@ class Transfer:
             if self.receiving:
                 self.source_rank = self._work._source_rank()
         except RuntimeError as error:
+            never_free(self._work)
             self._error = CollectiveError(f"{self.name} failed; the other rank may have stopped: {error}")
 
     def finish(self, seconds: float | None) -> bool:
         if self._watcher is None and seconds is not None:
-            self._watcher = threading.Thread(target=self._wait, args=[_NO_LIMIT], name="ds_mps-p2p", daemon=True)
+            self._watcher = threading.Thread(
+                target=self._wait, args=[_NO_LIMIT], name="ds_mps-p2p", daemon=True
+            )
             self._watcher.start()
         if seconds != 0:
             with activity.waiting(self.name):
@@ -83,7 +94,9 @@ class Transfer:
                     self._watcher.join(seconds or self._group_seconds)
         if self._watcher and self._watcher.is_alive():
             if seconds is None:
-                raise CollectiveError(f"{self.name} timed out after {self._group_seconds:g} s: no rank met it.")
+                raise CollectiveError(
+                    f"{self.name} timed out after {self._group_seconds:g} s: no rank met it."
+                )
             return False
         if self._error:
             raise self._error

@@ -54,7 +54,7 @@ class Reduction:
             for value in values[1:]:
                 self._function(total, value.to(self._wide), out=total)
             if self._average:
-                total /= len(values)
+                (torch.view_as_real(total) if total.is_complex() else total).div_(len(values))
             elif self.factor is not None:
                 total *= self.factor
             out.copy_(total)

@@ -16,7 +16,7 @@ def _each(value: Any) -> list[Any]:
 
 
 def _sole(value: Any) -> list[Any]:
-    """torch wraps the one tensor, or list, of a call in a list; a rank with nothing to pass leaves it empty."""
+    """torch wraps a call's one tensor, or list, in a list; a rank with nothing to pass leaves it empty."""
     if len(value) > 1:
         raise ValueError(f"it takes one tensor for each rank, not {len(value)}")
     return list(value) or [[]]
@@ -35,6 +35,14 @@ class Collective(NamedTuple):
     writes: tuple[str, Callable[[Any], list[Any]]]
     reads: tuple[str, Callable[[Any], list[Any]]] | None = None  # None: it works in place.
     options: tuple[str, ...] = ()
+    on_every_rank: str | None = None  # Where the other argument counts only on the root.
+
+    def single_tensors(self, bound: dict[str, Any]) -> tuple[Any, Any] | None:
+        """The call's input and output, if it has just one of each."""
+        target = bound[self.writes[0]]
+        if self.reads is None:
+            return (target[0], target[0]) if len(target) == 1 else None
+        return None if type(target) is list else (bound[self.reads[0]], target)
 
 
 _OP, _ROOT = "reduce_op", "root_rank"
@@ -44,7 +52,9 @@ COLLECTIVES = {
     "reduce_": Collective(algorithms.reduce, ("tensors", _sole), None, (_OP, _ROOT)),
     "broadcast_": Collective(algorithms.broadcast, ("tensors", _sole), None, (_ROOT,)),
     "allgather_": Collective(algorithms.all_gather, ("output_tensors", _sole), ("input_tensors", _sole)),
-    "allgather_coalesced_": Collective(algorithms.all_gather, ("output_lists", _columns), ("input_list", _each)),
+    "allgather_coalesced_": Collective(
+        algorithms.all_gather, ("output_lists", _columns), ("input_list", _each)
+    ),
     "_allgather_base_": Collective(
         algorithms.all_gather_into_tensor, ("output_tensor", _one), ("input_tensor", _one)
     ),
@@ -60,11 +70,19 @@ COLLECTIVES = {
     "reduce_scatter_tensor_coalesced_": Collective(
         algorithms.reduce_scatter_tensor, ("outputs", _each), ("inputs", _each), (_OP,)
     ),
-    "gather_": Collective(algorithms.gather, ("output_tensors", _sole), ("input_tensors", _sole), (_ROOT,)),
-    "gather_into_tensor_": Collective(  # from torch 2.14
-        algorithms.gather_into_tensor, ("output_tensor", _one), ("input_tensor", _one), (_ROOT,)
+    "gather_": Collective(
+        algorithms.gather, ("output_tensors", _sole), ("input_tensors", _sole), (_ROOT,), "input_tensors"
     ),
-    "scatter_": Collective(algorithms.scatter, ("output_tensors", _sole), ("input_tensors", _sole), (_ROOT,)),
+    "gather_into_tensor_": Collective(  # from torch 2.14
+        algorithms.gather_into_tensor,
+        ("output_tensor", _one),
+        ("input_tensor", _one),
+        (_ROOT,),
+        "input_tensor",
+    ),
+    "scatter_": Collective(
+        algorithms.scatter, ("output_tensors", _sole), ("input_tensors", _sole), (_ROOT,), "output_tensors"
+    ),
     "alltoall_": Collective(algorithms.all_to_all, ("output_tensors", _one), ("input_tensors", _one)),
     "alltoall_base_": Collective(
         algorithms.all_to_all_single,

@@ -5,7 +5,9 @@ follows. Hence each collective opens with frames of one fixed size, and no paylo
 their headers agree.
 """
 
+import ctypes
 from collections import deque
+from datetime import timedelta
 from typing import Any
 
 import torch
@@ -21,6 +23,7 @@ from ds_mps.transfer.layout import HOST, empty
 RESERVED_TAGS = range(0x7F00_0000, 0x8000_0000)
 _FRAME_TAG, _PAYLOAD_TAG = RESERVED_TAGS[:2]
 _HEADER_BYTES = 128
+_SHARED_BYTES = agreement.SHARED.size
 # A payload up to this size rides in the frame, and the collective takes a single exchange.
 INLINE_BYTES = 4096
 FRAME_BYTES = _HEADER_BYTES + INLINE_BYTES
@@ -34,12 +37,22 @@ class DisagreementError(CollectiveError):
     """Every rank raises this for the same call before any payload moves, so the group stays usable."""
 
 
+def never_free(owner: object) -> None:
+    """For whatever holds gloo's handles after a failure, even at exit.
+
+    On macOS, freeing the buffer of an unfinished message spins forever if the peer died in the middle of
+    it, and aborts the process if the message arrives after all.
+    """
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(owner))
+
+
 class _Frame:
     def __init__(self) -> None:
         tensor = empty(FRAME_BYTES, dtype=torch.uint8, device=HOST).zero_()
         self.message = [tensor]
         self.bytes = memoryview(tensor.numpy().data)
         self._payload = tensor[_HEADER_BYTES:]
+        self.address = self._payload.data_ptr()
         self._last = self._payload
 
     def payload(self, dtype: torch.dtype, size: int) -> torch.Tensor:
@@ -55,40 +68,44 @@ class Wire:
         ranks = len(global_ranks)
         # Each rank starts with a different peer, so that none gets all the first messages.
         self._peers = [(me + distance) % ranks for distance in range(1, ranks)]
-        self._outbox = {peer: _Frame() for peer in self._peers}
-        self._inbox = {peer: _Frame() for peer in self._peers}
+        self.outbox = {peer: _Frame() for peer in self._peers}
+        self.inbox = {peer: _Frame() for peer in self._peers}
         self._rounds_in_flight = max(2, _CHUNKS_IN_FLIGHT // max(1, ranks - 1))
 
-    def run(self, plan: Plan, dtype: torch.dtype, fields: bytes) -> None:
+    def run(self, plan: Plan, dtype: torch.dtype, fields: bytes, timeout: timedelta | None) -> None:
         """Must be called in inference mode."""
         inline = INLINE_BYTES // dtype.itemsize
         sends = plan.first[0]
-        for peer, frame in self._outbox.items():
-            frame.bytes[: len(fields)] = fields
+        for peer, frame in self.outbox.items():
             part = sends[peer]
             if part and 0 < part[2] <= inline:
                 _read(part, frame.payload(dtype, part[2]))
         if plan.size is None:
             self._agree_in_pairs(plan, fields)
         else:
-            self._agree(fields)
+            self.agree(fields, timeout)
         self._step(plan.first, plan.reduction, dtype, inline)
         for step in plan.later:
             self._step(step, plan.reduction, dtype, 0)
 
-    def _exchange_frames(self) -> None:
-        backend = self.backend
-        works = [backend.recv(frame.message, peer, _FRAME_TAG) for peer, frame in self._inbox.items()]
-        works += [backend.send(frame.message, peer, _FRAME_TAG) for peer, frame in self._outbox.items()]
+    def _exchange_frames(self, timeout: timedelta | None = None) -> None:
+        backend, works = self.backend, []
+        for peer, frame in self.inbox.items():
+            works.append(backend.recv(frame.message, peer, _FRAME_TAG))
+        for peer, frame in self.outbox.items():
+            works.append(backend.send(frame.message, peer, _FRAME_TAG))
         for work in works:
-            work.wait()
+            work.wait(timeout) if timeout else work.wait()
         totals.bytes_sent += FRAME_BYTES * len(self._peers)
 
-    def _agree(self, fields: bytes) -> None:
-        self._exchange_frames()
-        for peer, frame in self._inbox.items():
-            if frame.bytes[: len(fields)] != fields:
-                theirs = agreement.describe(bytes(frame.bytes[: len(fields)]))
+    def agree(self, fields: bytes, timeout: timedelta | None = None) -> None:
+        """Exchange frames, with whatever payload they hold, and compare headers."""
+        for frame in self.outbox.values():
+            frame.bytes[:_SHARED_BYTES] = fields
+        self._exchange_frames(timeout)
+        for peer, frame in self.inbox.items():
+            if frame.bytes[:_SHARED_BYTES] != fields:
+                theirs = agreement.describe(bytes(frame.bytes[:_SHARED_BYTES]))
                 raise _disagreement(
                     f"rank {self._names[self._me]} called {agreement.describe(fields)}, "
                     f"but rank {self._names[peer]} called {theirs}"
@@ -97,10 +114,12 @@ class Wire:
     def _agree_in_pairs(self, plan: Plan, fields: bytes) -> None:
         sizes = agreement.pair_sizes(plan)
         balance = agreement.balance(self._me, sizes)
-        for peer, frame in self._outbox.items():
+        for peer, frame in self.outbox.items():
             agreement.PAIRWISE.pack_into(frame.bytes, len(fields), *sizes[peer], balance)
-        self._agree(fields)
-        theirs = {peer: agreement.PAIRWISE.unpack_from(f.bytes, len(fields)) for peer, f in self._inbox.items()}
+        self.agree(fields)
+        theirs = {
+            peer: agreement.PAIRWISE.unpack_from(f.bytes, len(fields)) for peer, f in self.inbox.items()
+        }
         if agreement.cancels([balance, *(values[2] for values in theirs.values())]):
             return
         # Only the two ranks of a pair know its sizes, so each tells the others what it found.
@@ -110,10 +129,10 @@ class Wire:
             for peer, (sent, _, _) in theirs.items()
             if sent != sizes[peer][1]
         ][:1]
-        for frame in self._outbox.values():
+        for frame in self.outbox.values():
             frame.bytes[:] = "".join(found).encode().ljust(FRAME_BYTES)
         self._exchange_frames()
-        found += [bytes(frame.bytes).decode().strip() for frame in self._inbox.values()]
+        found += [bytes(frame.bytes).decode().strip() for frame in self.inbox.values()]
         raise _disagreement(f"in {agreement.describe(fields)}, {' and '.join(sorted(filter(None, found)))}")
 
     def _step(self, step: Step, reduction: Reduction | None, dtype: torch.dtype, inline: int) -> None:
@@ -124,7 +143,7 @@ class Wire:
         incoming: list[tuple[int, Part]] = []
         own, kept = sends[me], receives[me] if receives else reduced
         if receives:
-            for peer, frame in self._inbox.items():
+            for peer, frame in self.inbox.items():
                 part = receives[peer]
                 if part and part[2] > inline:
                     incoming.append((peer, part))
@@ -135,7 +154,7 @@ class Wire:
         elif reduced and reduced[2] > inline:
             incoming = [(peer, reduced) for peer in self._peers]
         elif reduced and reduced[2] and own and reduction:
-            arrived = {peer: frame.payload(dtype, reduced[2]) for peer, frame in self._inbox.items()}
+            arrived = {peer: frame.payload(dtype, reduced[2]) for peer, frame in self.inbox.items()}
             self._reduce(reduction, arrived, own, reduced, [])
         if outgoing or incoming:
             self._stream(outgoing, incoming, own, kept, None if receives else reduction, dtype)
@@ -170,7 +189,9 @@ class Wire:
             for work in works:
                 work.wait()
             if reduction and arrived and own and kept:
-                self._reduce(reduction, arrived, _slice(own, start, chunk), _slice(kept, start, chunk), borrowed)
+                self._reduce(
+                    reduction, arrived, _slice(own, start, chunk), _slice(kept, start, chunk), borrowed
+                )
             else:
                 for peer, buffer in arrived.items():
                     _write(_slice(targets[peer], start, chunk), buffer)

@@ -6,8 +6,12 @@ import os
 _VARIABLES = ("LOCAL_WORLD_SIZE", "LOCAL_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE")
 
 
-def local_rank_count() -> int:
+def stated_local_rank_count() -> int | None:
     for name in _VARIABLES:
         if os.environ.get(name, "").isdecimal():
-            return max(1, int(os.environ[name]))
-    return 1
+            return int(os.environ[name])
+    return None
+
+
+def local_rank_count() -> int:
+    return stated_local_rank_count() or 1

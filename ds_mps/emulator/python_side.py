@@ -10,6 +10,8 @@ from ds_mps.emulator import library, operators
 
 # Composite on Linux, but their bodies pick a backend that only a Mac's build contains.
 _ALSO_ON_HOST = ["convolution", "convolution_backward", "native_layer_norm", "native_group_norm"]
+# Enough to make a sparse tensor, though not to compute with one. These kernels ignore the device.
+_SPARSE = ["_sparse_coo_tensor_with_dims", "_sparse_coo_tensor_with_dims_and_tensors"]
 _native = library.load()
 _libraries: list[torch.library.Library] = []
 
@@ -38,7 +40,8 @@ def _attention(
     if attn_mask is not None and attn_mask.dtype == torch.bool:
         attn_mask = torch.zeros_like(attn_mask, dtype=query.dtype).masked_fill(~attn_mask, -torch.inf)
     math = torch.ops.aten._scaled_dot_product_attention_math
-    return math(query, key, value, attn_mask, dropout_p, is_causal, **options)[0]
+    with torch._C._DisableAutocast():  # It has cast the arguments already.
+        return math(query, key, value, attn_mask, dropout_p, is_causal, **options)[0]
 
 
 def _restore(storage: torch.UntypedStorage, location: str) -> torch.UntypedStorage | None:
@@ -57,6 +60,13 @@ def _register_operators() -> None:
     aten = torch.library.Library("aten", "IMPL")
     for key in ("MPS", "AutogradMPS"):
         aten.impl("scaled_dot_product_attention", _attention, key)
+    for name in _SPARSE:
+        aten.impl(
+            name,
+            torch.library.get_kernel(f"aten::{name}", "SparseCPU").call_boxed,
+            "SparseMPS",
+            with_keyset=True,
+        )
     _libraries.append(aten)
 
 

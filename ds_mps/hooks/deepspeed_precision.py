@@ -13,7 +13,11 @@ from ds_mps.patching import patch
     required=True,
 )
 def scale_fp16_loss_without_zero(
-    original: Callable[..., Any], engine: Any, loss: Any, retain_graph: bool = False, scale_wrt_gas: bool = True
+    original: Callable[..., Any],
+    engine: Any,
+    loss: Any,
+    retain_graph: bool = False,
+    scale_wrt_gas: bool = True,
 ) -> Any:
     optimizer = engine.optimizer
     scaling = getattr(optimizer, "loss_scale_config", None)

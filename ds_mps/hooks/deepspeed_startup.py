@@ -80,6 +80,17 @@ def start_without_launcher(original: Callable[..., Any], *args: Any, **kwargs: A
     return result
 
 
+@patch(
+    "deepspeed.runtime.zero.partition_parameters:InsertPostInitMethodToModuleSubClasses.__enter__",
+    why="zero.Init swaps Tensor.__new__, and torch._dynamo fails if a model first imports it then.",
+    remove_when="torch._dynamo can be imported inside zero.Init.",
+)
+def import_dynamo_before_zero_init(original: Callable[..., Any], context: Any) -> Any:
+    import torch._dynamo  # noqa: F401
+
+    return original(context)
+
+
 def _become_the_only_rank() -> None:
     missing = [name for name in _RANK_VARIABLES if name not in os.environ]
     if missing and (os.environ.get("WORLD_SIZE", "1"), os.environ.get("RANK", "0")) != ("1", "0"):

@@ -8,7 +8,10 @@ from typing import Any
 from ds_mps.patching import on_import, patch
 
 _C10D = "torch.distributed.distributed_c10d"
-_COALESCING = {"why": "gloo refuses a coalescing manager that names a device.", "remove_when": "gloo coalesces."}
+_COALESCING = {
+    "why": "gloo refuses a coalescing manager that names a device.",
+    "remove_when": "gloo coalesces.",
+}
 
 
 def _channel(group: Any, device: Any) -> Any:
@@ -19,7 +22,9 @@ def _channel(group: Any, device: Any) -> Any:
     return groups.channel_of(group) if torch.device(device).type == "mps" else None
 
 
-@patch(f"{_C10D}:ProcessGroup._start_coalescing", why=_COALESCING["why"], remove_when=_COALESCING["remove_when"])
+@patch(
+    f"{_C10D}:ProcessGroup._start_coalescing", why=_COALESCING["why"], remove_when=_COALESCING["remove_when"]
+)
 def start_coalescing(original: Callable[..., Any], group: Any, device: Any) -> None:
     if channel := _channel(group, device):
         channel.recorded = []
@@ -27,7 +32,9 @@ def start_coalescing(original: Callable[..., Any], group: Any, device: Any) -> N
         original(group, device)
 
 
-@patch(f"{_C10D}:ProcessGroup._end_coalescing", why=_COALESCING["why"], remove_when=_COALESCING["remove_when"])
+@patch(
+    f"{_C10D}:ProcessGroup._end_coalescing", why=_COALESCING["why"], remove_when=_COALESCING["remove_when"]
+)
 def end_coalescing(original: Callable[..., Any], group: Any, device: Any) -> Any:
     from ds_mps.comm.handle import Handle, Several
 

@@ -22,7 +22,12 @@ def checkpoint_saves_rng() -> bool:
     return True
 
 
-@supply("torch.mps:device", why="Checkpointing enters it to restore random state.", remove_when=_UNTIL, required=True)
+@supply(
+    "torch.mps:device",
+    why="Checkpointing enters it to restore random state.",
+    remove_when=_UNTIL,
+    required=True,
+)
 def device_context() -> Callable[..., contextlib.AbstractContextManager[None]]:
     return lambda device=None: contextlib.nullcontext()
 

@@ -42,16 +42,14 @@ def mesh_device_handle(original: Callable[..., Any], device_type: str = "cuda") 
 @on_import(
     "torch.distributed.fsdp._fully_shard._fsdp_collectives",
     why="FSDP2 registers its copy operators for every device but mps.",
-    remove_when="FSDP2 supports mps.",
+    remove_when="torch 2.16 is the oldest supported.",
 )
 def fsdp_copy_kernels(module: ModuleType) -> None:
     import torch
 
-    # Their bodies are plain torch calls, and `torch.library.impl` hands the functions back unchanged.
-    for name, function in [
-        ("all_gather_copy_in", module.all_gather_copy_in_cuda),
-        ("split_with_sizes_copy", module.split_with_sizes_copy),
-        ("chunk_cat", module.chunk_cat),
-    ]:
-        if not torch._C._dispatch_has_kernel_for_dispatch_key(f"fsdp::{name}", "MPS"):
-            module.lib.impl(name, function, "MPS")
+    has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
+    for name in ("all_gather_copy_in", "split_with_sizes_copy", "chunk_cat"):
+        # The CPU's kernels are plain torch calls. Later versions register them for every device.
+        if has_kernel(f"fsdp::{name}", "CPU") and not has_kernel(f"fsdp::{name}", "MPS"):
+            kernel = torch.library.get_kernel(f"fsdp::{name}", "CPU")
+            module.lib.impl(name, kernel.call_boxed, "MPS", with_keyset=True)

@@ -32,30 +32,33 @@ def mps_compatible(function: F) -> F:
         try:
             result = function(*host_args, **host_kwargs)
         except Exception:
-            call.mirror.write_back()  # A view would have kept the changes made so far.
+            call.finish(None)  # A view would have kept the changes made so far.
             raise
-        if not _has_handle(result):
-            return call.finish(result)
-        return map_leaves(call.promise, result)
+        call.open_handles = _count_handles(result)
+        return map_leaves(call.promise, result) if call.open_handles else call.finish(result)
 
     return cast(F, wrapper)
 
 
 def _is_handle(value: Any) -> bool:
-    return not isinstance(value, torch.Tensor) and any(callable(getattr(value, n, None)) for n in ("wait", "Wait"))
+    return not isinstance(value, torch.Tensor) and any(
+        callable(getattr(value, n, None)) for n in ("wait", "Wait")
+    )
 
 
-def _has_handle(result: Any) -> bool:
+def _count_handles(result: Any) -> int:
     leaves: list[Any] = []
     map_leaves(leaves.append, result)
-    return any(map(_is_handle, leaves))
+    return sum(map(_is_handle, leaves))
 
 
 class _Call:
     def __init__(self, tensors: list[torch.Tensor]) -> None:
         self.mirror = Mirror([tensor for tensor in tensors if tensor.is_mps])
         self._host_arguments = [tensor for tensor in tensors if not tensor.is_mps]
-        self._promised: list[tuple[torch.Tensor, torch.Tensor]] = []
+        self._copies = list(self.mirror.copies)
+        self._last_written: dict[int, torch.Tensor] = {}
+        self.open_handles = 0
 
     def to_device(self, tensor: torch.Tensor) -> torch.Tensor:
         if not tensor.is_cpu or any(tensor is argument for argument in self._host_arguments):
@@ -70,12 +73,20 @@ class _Call:
             return leaf
         moved = self.to_device(leaf)
         if moved is not leaf and self.mirror.original_of(leaf) is None:
-            self._promised.append((moved, leaf))
+            self._copies.append((moved, leaf))
         return moved
 
     def finish(self, result: Any) -> Any:
-        self.mirror.write_back()
-        for on_device, on_host in self._promised:
+        self.mirror.tell_autograd()
+        self.open_handles -= 1
+        for index, (on_device, on_host) in enumerate(self._copies):
+            # A tensor that an earlier handle finished is the user's again, and must not be rewritten.
+            if self.open_handles > 0 or index in self._last_written:
+                on_host = on_host.detach().clone(memory_format=torch.contiguous_format)
+                now, before = on_host.view(-1).view(torch.uint8), self._last_written.get(index)
+                self._last_written[index] = now
+                if before is not None and torch.equal(now, before):
+                    continue
             safe_copy_(on_device, on_host)
         return map_tensors(self.to_device, result)
 

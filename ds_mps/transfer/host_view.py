@@ -9,6 +9,15 @@ from ds_mps.log import warn_once
 from ds_mps.transfer.layout import HOST, empty
 
 
+def host_address(tensor: torch.Tensor) -> int | None:
+    """Where the host finds the tensor's first element, on the same terms as `host_view`."""
+    try:
+        base = torch.mps._host_alias_storage(tensor.untyped_storage()).data_ptr()
+    except RuntimeError:
+        return None
+    return base + int(tensor.storage_offset()) * tensor.itemsize
+
+
 def host_view(tensor: torch.Tensor) -> torch.Tensor | None:
     """The view, or None for a storage that has none, such as one that safetensors made.
 

@@ -12,7 +12,9 @@ HOST = torch.device("cpu")
 def byte_span(tensor: torch.Tensor) -> tuple[int, int]:
     """The range of its storage that a tensor with elements stretches over."""
     first = int(tensor.storage_offset())
-    last = first + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    last = first + sum(
+        (size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True)
+    )
     return first * tensor.itemsize, (last + 1) * tensor.itemsize
 
 

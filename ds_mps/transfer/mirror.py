@@ -24,7 +24,11 @@ class _Twin(torch.autograd.Function):
 def _over(storage: torch.UntypedStorage, like: torch.Tensor, shift: int) -> torch.Tensor:
     """`like`'s geometry on `storage`, `shift` bytes further on."""
     offset = like.storage_offset() + shift // like.itemsize
-    return empty(0, dtype=like.dtype, device=storage.device).set_(storage, offset, like.shape, like.stride())
+    tensor = empty(0, dtype=like.dtype, device=storage.device).set_(
+        storage, offset, like.shape, like.stride()
+    )
+    tensor = tensor.conj() if like.is_conj() else tensor
+    return torch._neg_view(tensor) if like.is_neg() else tensor
 
 
 def _bytes(storage: torch.UntypedStorage) -> torch.Tensor:
@@ -40,7 +44,9 @@ class Mirror:
         self._twins: dict[int, torch.Tensor] = {}
         self._originals: dict[int, torch.Tensor] = {}
         self._origins: dict[torch.UntypedStorage, tuple[torch.UntypedStorage, int]] = {}
-        self._copies: list[tuple[torch.Tensor, torch.Tensor]] = []
+        self._versions: dict[int, int] = {}
+        # What the caller has to copy back: each tensor with no zero-copy view, and its twin.
+        self.copies: list[tuple[torch.Tensor, torch.Tensor]] = []
         self._tracked: list[tuple[torch.Tensor, object]] = []
         by_storage: dict[torch.UntypedStorage, list[torch.Tensor]] = {}
         for tensor in {id(tensor): tensor for tensor in tensors}.values():
@@ -57,7 +63,9 @@ class Mirror:
         for storage, group in by_storage.items():
             self._add(storage, group, views.get(storage))
 
-    def _add(self, storage: torch.UntypedStorage, group: list[torch.Tensor], view: torch.Tensor | None) -> None:
+    def _add(
+        self, storage: torch.UntypedStorage, group: list[torch.Tensor], view: torch.Tensor | None
+    ) -> None:
         start, host = 0, view
         if host is None:
             spans = [byte_span(tensor) for tensor in group if tensor.numel()] or [(0, 0)]
@@ -67,11 +75,13 @@ class Mirror:
         for tensor in group:
             twin = _over(host.untyped_storage(), tensor, -start if tensor.numel() else 0)
             if view is None:
-                self._copies.append((_without_repeats(tensor.data), _without_repeats(twin.data)))
+                self.copies.append((_without_repeats(tensor.data), _without_repeats(twin.data)))
             if _is_tracked(tensor):
                 twin = _Twin.apply(tensor, [twin])
                 self._tracked.append((twin, twin.grad_fn))
             self._twins[id(tensor)], self._originals[id(twin)] = twin, tensor
+            if not (twin.is_inference() or tensor.is_inference()):
+                self._versions[id(tensor)] = twin._version
 
     def to_host(self, tensor: torch.Tensor) -> torch.Tensor:
         return self._twins.get(id(tensor), tensor)
@@ -85,14 +95,18 @@ class Mirror:
         storage, start = self._origins[host.untyped_storage()]
         return _over(storage, host, start)
 
-    def write_back(self) -> None:
+    def tell_autograd(self) -> None:
+        """Let autograd know which tensors were changed in place through their twins."""
         if any(twin.grad_fn is not grad_fn for twin, grad_fn in self._tracked):
             raise DsMpsError(
                 "An mps_compatible function changed a tensor in place while autograd was recording it, and "
                 "the gradient cannot follow that back to mps. Return a new tensor, or use torch.no_grad()."
             )
-        for tensor, twin in self._copies:
-            safe_copy_(tensor, twin)
+        for key, version in self._versions.items():
+            twin = self._twins[key]
+            if twin._version != version:
+                self._versions[key] = twin._version
+                torch.autograd.graph.increment_version(self._originals[id(twin)])
 
 
 def _is_tracked(tensor: torch.Tensor) -> bool:

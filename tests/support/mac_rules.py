@@ -13,7 +13,9 @@ def no_faults():
     before = controls.counters() if is_emulated() else {}
     yield
     after = controls.counters() if before else {}
-    faults = {name: after[name] - before[name] for name in controls.FAULTS if after.get(name) != before.get(name)}
+    faults = {
+        name: after[name] - before[name] for name in controls.FAULTS if after.get(name) != before.get(name)
+    }
     assert not faults, f"the emulator counted {faults}"
 
 

@@ -17,7 +17,12 @@ class Classifier(nn.Module):
     def __init__(self):
         super().__init__()
         self.layers = nn.Sequential(
-            nn.Linear(FEATURES, 37), nn.LayerNorm(37), nn.GELU(), nn.Linear(37, 13), nn.Tanh(), nn.Linear(13, CLASSES)
+            nn.Linear(FEATURES, 37),
+            nn.LayerNorm(37),
+            nn.GELU(),
+            nn.Linear(37, 13),
+            nn.Tanh(),
+            nn.Linear(13, CLASSES),
         )
 
     def forward(self, inputs, labels):
@@ -69,6 +74,7 @@ def deepspeed_config(stage, accumulation=2, zero=None, **changes):
     return {
         "train_batch_size": GLOBAL_BATCH,
         "gradient_accumulation_steps": accumulation,
+        "gradient_clipping": 0.0,  # DeepSpeed clips at 1 unless told otherwise.
         "optimizer": {"type": "AdamW", "params": dict(ADAM)},
         "zero_optimization": {**zero_optimization, **(zero or {})},
         **changes,
@@ -107,7 +113,9 @@ def full_weights(engine):
     import deepspeed
 
     with deepspeed.zero.GatheredParameters(list(engine.module.parameters())):
-        return {name: value.detach().clone().cpu().float() for name, value in engine.module.named_parameters()}
+        return {
+            name: value.detach().clone().cpu().float() for name, value in engine.module.named_parameters()
+        }
 
 
 def deepspeed_training(config, steps=6, model_class=Classifier):

@@ -29,7 +29,9 @@ _COLUMNS = ["operator", "bytes", *_TIMES, "stock / ours", "bus GB/s", "extra MiB
 
 def _arguments(operator: str, nbytes: int, device: str) -> list[torch.Tensor]:
     share = max(1, nbytes // 4 // dist.get_world_size())
-    whole = torch.zeros(share * dist.get_world_size(), device=device).add_(0)  # Zeros stay finite when summed.
+    whole = torch.zeros(share * dist.get_world_size(), device=device).add_(
+        0
+    )  # Zeros stay finite when summed.
     if operator == "all_reduce":
         return [whole]
     part = whole[:share].clone()
@@ -102,10 +104,12 @@ def run(args: argparse.Namespace) -> Report:
     sizes = args.sizes or [4096, MIB, *([] if args.quick else [64 * MIB])]
     rounds = args.rounds or (20 if args.quick else None)
     by_rank = run_on_ranks(args.ranks, _on_each_rank, sizes, rounds, seconds=3600)
-    rows = [{**same[0], "extra MiB": max(row["extra MiB"] for row in same)} for same in zip(*by_rank, strict=True)]
+    rows = [
+        {**same[0], "extra MiB": max(row["extra MiB"] for row in same)} for same in zip(*by_rank, strict=True)
+    ]
     ratios = [row["stock / ours"] for row in rows]
     notes = [
         f"stock / ours: geometric mean {statistics.geometric_mean(ratios):.2f}, worst {min(ratios):.2f}.",
-        "stock copies every argument to the CPU, calls gloo and copies every argument back; cpu is gloo alone.",
+        "stock copies every argument to the CPU and back around gloo's call; cpu is gloo alone.",
     ]
     return Report(f"Collectives on {args.ranks} ranks, float32", _COLUMNS, rows, notes)

@@ -38,7 +38,9 @@ def _one_step(stage: int, width: int) -> dict[str, Any]:
 
     def counted() -> None:
         # The accelerator and its streams synchronise only when DeepSpeed asks them to.
-        callers[sys._getframe(1).f_globals["__name__"].startswith(("ds_mps.accelerator", "ds_mps.device"))] += 1
+        callers[
+            sys._getframe(1).f_globals["__name__"].startswith(("ds_mps.accelerator", "ds_mps.device"))
+        ] += 1
         synchronize()
 
     step()  # ZeRO-3 learns the order of the layers in its first two steps.
@@ -59,7 +61,9 @@ def _on_each_rank(width: int) -> list[dict[str, Any]]:
 def run(args: argparse.Namespace) -> Report:
     width = 512 if args.quick else 2048
     rows = [
-        row for ranks in sorted({1, args.ranks}) for row in run_on_ranks(ranks, _on_each_rank, width, seconds=900)[0]
+        row
+        for ranks in sorted({1, args.ranks})
+        for row in run_on_ranks(ranks, _on_each_rank, width, seconds=900)[0]
     ]
     note = "Counts calls of torch.mps.synchronize on rank 0. Reading a value, as .item() does, also waits."
     return Report(f"One step of 8 linear layers of width {width}", _COLUMNS, rows, [note])

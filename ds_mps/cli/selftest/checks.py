@@ -1,0 +1,175 @@
+"""Each check returns what is wrong, or None. Expected values come from plain PyTorch on the CPU."""
+
+import copy
+import functools
+import itertools
+import os
+from collections.abc import Callable
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+
+from ds_mps import settings
+from ds_mps.kernels.checks import KERNELS, check_all
+from ds_mps.transfer import copy as copies
+from ds_mps.transfer import host_view
+
+Check = Callable[[], str | None]
+_DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.int64, torch.uint8)
+
+
+def _pattern(count: int, dtype: torch.dtype, shift: int = 0) -> torch.Tensor:
+    return ((torch.arange(count) * 7 + shift) % 59).to(dtype)  # Sums of two are exact in every dtype.
+
+
+def allocation() -> str | None:
+    """Some virtual Macs report a GPU and then cannot allocate on it."""
+    total = torch.ones(2**24, dtype=torch.int32, device="mps").sum().item()
+    return None if total == 2**24 else f"{2**24} ones add up to {total}"
+
+
+def safe_copies() -> str | None:
+    views = {"plain": slice(0, 501), "offset": slice(1, 502), "strided": slice(1, 1003, 2)}
+    for have, want, (label, view), upload in itertools.product(
+        _DTYPES, _DTYPES, views.items(), (True, False)
+    ):
+        source, expected = _pattern(1010, have), _pattern(1010, want, 1)
+        origin = source.clone() if upload else source.to("mps")
+        target = expected.to("mps") if upload else expected.clone()
+        copies.safe_copy_(target[view], origin[view])
+        expected[view] = source[view].to(want)
+        if not (torch.equal(target.cpu(), expected) and torch.equal(origin.cpu(), source)):
+            return f"a {label} copy of {have} to {want} on {'mps' if upload else 'the CPU'} is wrong"
+    return None
+
+
+def view_sees_queued_work() -> str | None:
+    """Unlike the start-up probe, this keeps the GPU busy right up to the synchronise."""
+    if problem := host_view.view_problem():
+        return problem
+    tensor = torch.zeros(2**22, device="mps")
+    for expected in range(50, 201, 50):
+        for _ in range(49):
+            tensor += 1
+        torch.mps.synchronize()
+        view = host_view.host_view(tensor)
+        if view is None or not view.add_(1).eq(expected).all():
+            return "the host view missed work that was queued before the synchronise"
+    return None
+
+
+def storage_resize() -> str | None:
+    tensor = torch.ones(2**20, device="mps")
+    tail, held = tensor[5:], torch.mps.current_allocated_memory()
+    tensor.untyped_storage().resize_(0)
+    torch.mps.synchronize()
+    if held - torch.mps.current_allocated_memory() < 2**22:
+        return "resizing a storage to nothing did not free it"
+    tensor.untyped_storage().resize_(2**22)
+    tensor.fill_(3)
+    return None if tail.eq(3).all() else "a view did not follow its resized storage"
+
+
+def checkpointed_dropout() -> str | None:
+    from torch.utils.checkpoint import checkpoint
+
+    inputs = torch.ones(999, device="mps", requires_grad=True)
+    outputs = checkpoint(lambda x: torch.nn.functional.dropout(x), inputs, use_reentrant=False)
+    (gradient,) = torch.autograd.grad(outputs.sum(), inputs)
+    return None if torch.equal(gradient, outputs) else "the backward pass drew another dropout mask"
+
+
+def _kernel(name: str) -> str | None:
+    return check_all()[name]
+
+
+def collectives(zero_copy: bool) -> str | None:
+    rank, problems = dist.get_rank(), []
+    with mock.patch.dict(os.environ, {settings.ZERO_COPY.name: str(int(zero_copy))}):
+        for dtype, half, async_op in itertools.product(_DTYPES[:3], (3, 700_001), (False, True)):
+            first, second = (_pattern(2 * half, dtype, other) for other in range(2))
+            mine = slice(rank * half, (rank + 1) * half)
+            tensors = [(first, second)[rank].to("mps") + 0 for _ in range(5)]
+            exchanged = torch.empty_like(tensors[4])
+            works = [
+                dist.all_reduce(tensors[0], async_op=async_op),
+                dist.broadcast(tensors[1], 1, async_op=async_op),
+                dist.all_gather_single(tensors[2], tensors[2][mine], async_op=async_op),
+                dist.reduce_scatter_single(tensors[3][mine], tensors[3], async_op=async_op),
+                dist.all_to_all_single(exchanged, tensors[4], async_op=async_op),
+            ]
+            received = torch.empty_like(tensors[4])
+            works += [dist.isend(tensors[4], 1 - rank), dist.irecv(received, 1 - rank)]
+            for work in filter(None, works):
+                work.wait()
+            outcomes = {
+                "all_reduce": (tensors[0], first + second),
+                "broadcast": (tensors[1], second),
+                "all_gather": (tensors[2], torch.cat([first[:half], second[half:]])),
+                "reduce_scatter": (tensors[3][mine], (first + second)[mine]),
+                "all_to_all": (exchanged, torch.cat([first[mine], second[mine]])),
+                "send": (received, (second, first)[rank]),
+            }
+            # No early return: the other rank would be left waiting.
+            problems += [
+                f"{name} of {2 * half} elements of {dtype} is wrong on rank {rank}"
+                for name, (actual, expected) in outcomes.items()
+                if not torch.equal((actual + 0).cpu(), expected)
+            ]
+    return problems[0] if problems else None
+
+
+def zero_3() -> str | None:
+    import deepspeed
+
+    torch.manual_seed(0)
+    plain = torch.nn.Sequential(torch.nn.Linear(11, 37), torch.nn.Tanh(), torch.nn.Linear(37, 5))
+    # A large eps makes Adam sensitive to the scale of gradients.
+    options: dict = {"lr": 0.03, "eps": 0.01, "weight_decay": 0.05}
+    config = {
+        "train_batch_size": 8,
+        "gradient_clipping": 0.3,
+        "optimizer": {"type": "AdamW", "params": dict(options)},
+        "zero_optimization": {
+            "stage": 3,
+            "stage3_param_persistence_threshold": 0,
+            "reduce_bucket_size": 10**4,
+        },
+    }
+    model, optimizer = copy.deepcopy(plain), torch.optim.AdamW(plain.parameters(), **options)
+    engine = deepspeed.initialize(model=model, model_parameters=model.parameters(), config=config)[0]
+    differences = []
+    for batch in torch.randn(8, 8, 11):
+        mine = batch.chunk(2)[dist.get_rank()]
+        loss = engine(mine.to("mps")).square().mean()
+        engine.backward(loss)
+        engine.step()
+        differences.append(loss.item() - plain(mine).square().mean().item())
+        optimizer.zero_grad()
+        plain(batch).square().mean().backward()
+        torch.nn.utils.clip_grad_norm_(plain.parameters(), 0.3)
+        optimizer.step()
+    engine.destroy()
+    worst = torch.tensor(differences).abs().max().item()
+    # Rounding in fp32 accounts for about 1e-7.
+    return (
+        None if worst <= 1e-5 else f"a loss differs from plain PyTorch's by {worst:.2g}, and 1e-5 is allowed"
+    )
+
+
+def by_rank_count() -> dict[int, dict[str, Check]]:
+    alone: dict[str, Check] = {
+        "allocation": allocation,
+        "safe copies": safe_copies,
+        "zero-copy view": view_sees_queued_work,
+        "storage resize": storage_resize,
+        "checkpointed dropout": checkpointed_dropout,
+        **{f"kernel {kernel.name}": functools.partial(_kernel, kernel.name) for kernel in KERNELS},
+    }
+    together: dict[str, Check] = {
+        "collectives, zero-copy": functools.partial(collectives, True),
+        "collectives, copy path": functools.partial(collectives, False),
+        "ZeRO-3 on two ranks": zero_3,
+    }
+    return {1: alone, 2: together}
