@@ -7,7 +7,6 @@ from ds_mps.hooks.deepspeed_startup import deepspeed_is_on_mps
 from ds_mps.patching import patch
 
 _ENGINE = "deepspeed.runtime.engine:DeepSpeedEngine"
-_CHECKPOINTING = "deepspeed.runtime.activation_checkpointing"
 _UNSAFE_COPIES: dict[str, Any] = {
     "why": "DeepSpeed makes non-blocking, casting and unaligned copies between host and device, "
     "which abort or give wrong values on mps.",
@@ -63,27 +62,9 @@ def guard_copies_of_zero_init(
     _keep_guarding(init, remote_device in ("cpu", "nvme"))
 
 
-@patch(f"{_CHECKPOINTING}.checkpointing:configure", **_UNSAFE_COPIES)
+@patch("deepspeed.runtime.activation_checkpointing.checkpointing:configure", **_UNSAFE_COPIES)
 def guard_copies_of_cpu_checkpoints(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
     from deepspeed.runtime.activation_checkpointing import checkpointing
 
     original(*args, **kwargs)
     _keep_guarding(checkpointing, bool(checkpointing.CPU_CHECKPOINT))
-
-
-@patch(
-    f"{_CHECKPOINTING}.offload_activations:_ActivationOffloadEngine.__init__",
-    why="Activation offload uses a side stream and record_stream, which mps lacks before torch 2.15.",
-    remove_when="DeepSpeed asks the accelerator whether it has side streams, and its copies are safe on mps.",
-    required=True,
-)
-def offload_activations_in_order(
-    original: Callable[..., None], offloader: Any, *args: Any, **kwargs: Any
-) -> None:
-    from deepspeed.runtime.activation_checkpointing import checkpointing
-
-    original(offloader, *args, **kwargs)
-    if deepspeed_is_on_mps():
-        offloader.s1, offloader.use_streams = None, False
-        # DeepSpeed keeps its own offloader for good; `configure` decides for that one.
-        _keep_guarding(offloader, type(offloader) is not checkpointing._ActivationOffloadEngine)

@@ -127,11 +127,15 @@ def gradients_with_checkpoints(function, **options):
     """Of a chain of layers whose inputs are slices at odd offsets, with gaps."""
     from deepspeed import checkpointing
 
+    from ds_mps.transfer import guard
+
     torch.manual_seed(0)
     layers = [torch.nn.Linear(7, 15).to("mps", torch.bfloat16) for _ in range(4)]
     x = inputs = torch.randn(6, 15).to("mps", torch.bfloat16).requires_grad_()
     checkpointing.configure(None, num_checkpoints=4, **options)
     try:
+        # These copies are unsafe only from 4 GiB, which is too much for a test.
+        assert (checkpointing in guard._owners.values()) == options.get("checkpoint_in_cpu", False)
         for layer in layers:
             x = x.tanh()[:, 1::2]
             x = getattr(checkpointing, function)(layer, x) if function else layer(x)
@@ -154,23 +158,6 @@ def test_activations_checkpointed_on_the_cpu_give_the_same_gradients(ranks, func
     torch.testing.assert_close(actual, expected, rtol=0, atol=0)
 
 
-def offload_and_restore_hidden_states():
-    from deepspeed.runtime.activation_checkpointing.offload_activations import CheckpointHiddenStatesOffload
-
-    from ds_mps.transfer import guard
-
-    offloader = CheckpointHiddenStatesOffload(min_offload_bytes=0, keep_last_count=0)
-    guarded = offloader in guard._owners.values()
-    token = offloader.offload_input(torch.arange(8.0, device="mps")[1::2])
-    restored = offloader.restore_input(token).tolist()
-    guard.guard_copies_for(offloader, needed=False)
-    return restored, offloader.stats.offloaded_tensors, guarded
-
-
-def test_the_offloader_for_hugging_face_models_returns_what_it_took(ranks):
-    assert ranks(1).run(offload_and_restore_hidden_states) == [([1, 3, 5, 7], 1, True)]
-
-
 def memory_by_step(settings):
     """Bytes on the device and elements of live host tensors, once the first steps have made their buffers."""
     sizes = []
@@ -178,8 +165,8 @@ def memory_by_step(settings):
         for steps in (range(3), range(3, 9)):
             training.train_steps(engine, steps)
             gc.collect()
-            tensors = [item for item in gc.get_objects() if type(item) is torch.Tensor and item.is_cpu]
-            sizes.append((torch.mps.current_allocated_memory(), sum(tensor.numel() for tensor in tensors)))
+            on_host = sum(t.numel() for t in gc.get_objects() if type(t) is torch.Tensor and t.is_cpu)
+            sizes.append((torch.mps.current_allocated_memory(), on_host))
     return sizes
 
 

@@ -183,7 +183,10 @@ def what_stays_in_memory(settings):
         pool, swapper = zero.optimizer_swapper.swap_buffer_manager, zero.fp16_groups[0][0].nvme_swapper
         pool.free(pool.allocate(1, 1, torch.float32))
         buffers = [zero.grad_partitions_flat_buffer, swapper.buffers, swapper.partitioned_swap_buffer]
-        return [float(buffer.count_nonzero() / buffer.numel()) for buffer in buffers + pool.all_buffers]
+        shares = [float(buffer.count_nonzero() / buffer.numel()) for buffer in buffers + pool.all_buffers]
+        swapper.buffers.fill_(1)
+        training.full_weights(engine)
+        return [*shares, float(swapper.buffers.eq(1).float().mean())]
 
 
 def test_buffers_are_given_back_once_their_contents_are_on_the_ssd(ranks, tmp_path):
