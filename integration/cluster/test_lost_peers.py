@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import shutil
 import signal
 import sys
 import time
@@ -9,9 +10,12 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
+import safetensors.torch
+import torch
 
 from tests.support import training
 from tests.support.network import Network, why_unavailable
+from tests.support.processes import run
 from tests.support.puppets import started
 
 pytestmark = pytest.mark.slow
@@ -130,3 +134,12 @@ def test_kill_during_a_second_save_under_one_tag_loses_only_that_save(tmp_path):
         for process in ranks:
             process.do("")
         assert_finished(ranks, first_step=3)
+
+    # The merge that docs/checkpoints.md describes, on the Mac that did not have rank 0.
+    shutil.copytree(tmp_path / "mac0/run/last", tmp_path / "mac1/run/last", dirs_exist_ok=True)
+    run(
+        [sys.executable, "run/zero_to_fp32.py", "run", "merged", "--safe_serialization"],
+        cwd=tmp_path / "mac1",
+    )
+    merged = safetensors.torch.load_file(tmp_path / "mac1/merged/model.safetensors")
+    torch.testing.assert_close(merged, training.plain_training(steps=3)[1], rtol=0, atol=1e-5)

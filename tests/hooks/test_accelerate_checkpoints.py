@@ -2,11 +2,14 @@
 
 import contextlib
 import os
+from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
 
+from ds_mps.cluster.checkpoints.manifest import CheckpointError
+from ds_mps.cluster.checkpoints.staging import Staging
 from tests.support import training
 
 TWO_MACS = {"LOCAL_WORLD_SIZE": "1", "LOCAL_SIZE": "1"}
@@ -101,6 +104,24 @@ def test_save_state_is_all_or_nothing(ranks, tmp_path, numbered, stage, shared):
         ] * 2
 
 
+def resume_after_a_kill_before_the_move(root):
+    disk = root / f"mac{dist.get_rank()}"
+    with fresh_accelerate():
+        accelerator, _, step = accelerate_job(disk, numbered=True, stage=None)
+        accelerator.project_configuration.total_limit = None  # A killed job would not get to the pruning.
+        step()
+        with mock.patch.object(Staging, "move_into_place"):
+            accelerator.save_state()
+    with fresh_accelerate():
+        accelerator, counter, _ = accelerate_job(disk, numbered=True, stage=None)
+        accelerator.load_state()
+        return counter.steps
+
+
+def test_load_state_finishes_a_save_that_had_all_its_files(ranks, tmp_path):
+    assert ranks(2).run(resume_after_a_kill_before_the_move, tmp_path, env=TWO_MACS) == [1, 1]
+
+
 class ForTrainer(training.Classifier):
     def forward(self, inputs, labels):
         return {"loss": super().forward(inputs, labels)}
@@ -133,8 +154,6 @@ def trainer_job(folder, stage, resume=None):
 
 
 def resume_trainer_after_unfinished_save(root, stage):
-    from ds_mps.cluster.checkpoints.manifest import CheckpointError
-
     folder = root / f"mac{dist.get_rank()}"
     _, straight = trainer_job(folder, stage)
     assert sorted(os.listdir(folder)) == ["checkpoint-4", "checkpoint-6"]
