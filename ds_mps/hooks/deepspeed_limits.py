@@ -1,0 +1,106 @@
+"""Refuses, at the start, the DeepSpeed features that cannot work on a Mac. docs/support.md lists them."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from ds_mps.errors import ConfigError
+from ds_mps.hooks.deepspeed_startup import deepspeed_is_on_mps
+from ds_mps.patching import patch
+
+
+class Limit(NamedTuple):
+    key: str
+    needs: str
+    instead: str
+    asks_for_it: Callable[[Any], bool] = bool
+
+
+def _is_on(value: Any) -> bool:
+    """For the keys that DeepSpeed parses with pydantic, which also reads "false" as off."""
+    return bool(value) and str(value).lower() not in ("false", "f", "no", "n", "off", "0")
+
+
+_OFFLOAD = 'Remove it: "offload_optimizer" works without it.'
+_COMPILE = "Turn it off, and call engine.compile() to fuse operators."
+_TRAINING = (
+    Limit(
+        "compile.deepcompile",
+        "CUDA and NCCL",
+        "Set it to false: engine.compile() works without it, at every ZeRO stage.",
+        _is_on,
+    ),
+    Limit(
+        "aio.use_gds", "NVIDIA's GPUDirect Storage driver", "Set it to false: SSD offload works without it."
+    ),
+    Limit(
+        "hybrid_engine.enabled",
+        "CUDA's inference kernels",
+        "Set it to false, and call engine.module.generate().",
+        _is_on,
+    ),
+    Limit("zero_optimization.offload_optimizer.super_offload", "an NVIDIA superchip", _OFFLOAD, _is_on),
+    Limit(
+        "zero_optimization.reflow",
+        "CUDA streams and DeepSpeed's C++ optimizers",
+        _OFFLOAD,
+        lambda block: block is not None,
+    ),
+    Limit(
+        "data_efficiency.data_routing.random_ltd.enabled",
+        "CUDA kernels",
+        'Set it to false. The curriculum under "data_sampling" also shortens sequences, and needs no kernel.',
+    ),
+    Limit(
+        "expert_parallel.comm_backend",
+        "DeepEP, which is built on CUDA and NCCL",
+        'Set it to "comm".',
+        lambda backend: backend == "deepep",
+    ),
+)
+_INFERENCE = (
+    Limit(
+        "replace_with_kernel_inject",
+        "CUDA's inference kernels",
+        'Turn it off: the model runs its own layers, and "tensor_parallel" still splits them among ranks.',
+    ),
+    Limit("enable_cuda_graph", "CUDA graphs", _COMPILE),
+    Limit("use_triton", "Triton, which has no Metal backend", _COMPILE),
+    Limit(
+        "dtype",
+        "CUDA's int8 kernels",
+        "Use torch.bfloat16 or torch.float16.",
+        lambda dtype: str(dtype) == "torch.int8",
+    ),
+)
+
+
+def _refuse(limits: tuple[Limit, ...], config: dict[str, Any]) -> None:
+    """Names every such key at once, since each attempt costs a launch."""
+    problems = []
+    for limit in limits:
+        value: Any = config
+        for part in limit.key.split("."):
+            value = value.get(part) if isinstance(value, dict) else None
+        if limit.asks_for_it(value):
+            problems.append(
+                f'DeepSpeed\'s "{limit.key}" is {value!r}, which cannot work on a Mac: '
+                f"it needs {limit.needs}. {limit.instead}"
+            )
+    if problems and deepspeed_is_on_mps():
+        raise ConfigError("\n".join(problems))
+
+
+_WHY = "Features that need CUDA are ignored, or fail late with errors that do not name their key."
+_UNTIL = "DeepSpeed checks each feature against the accelerator."
+
+
+@patch("deepspeed.runtime.config:DeepSpeedConfig._initialize_params", why=_WHY, remove_when=_UNTIL)
+def refuse_cuda_only_training(original: Callable[..., None], config: Any, param_dict: dict[str, Any]) -> None:
+    _refuse(_TRAINING, param_dict)
+    original(config, param_dict)
+
+
+@patch("deepspeed.inference.engine:InferenceEngine.__init__", why=_WHY, remove_when=_UNTIL)
+def refuse_cuda_only_inference(original: Callable[..., None], engine: Any, model: Any, config: Any) -> None:
+    _refuse(_INFERENCE, dict(config))
+    original(engine, model, config)

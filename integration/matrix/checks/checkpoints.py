@@ -1,0 +1,81 @@
+"""Checkpoints in DeepSpeed's own formats."""
+
+import sys
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+
+from integration.matrix.checks import problem
+from integration.matrix.checks.problem import STEPS, engine_for
+from tests.support import training
+
+WARMUP = {"type": "WarmupLR", "params": {"warmup_max_lr": 3e-2, "warmup_num_steps": 10}}
+
+
+def resumes_exactly(case):
+    results = []
+    for resumed in (False, True):
+        with engine_for(problem.config(case, scheduler=WARMUP)) as engine:
+            if resumed:
+                assert engine.load_checkpoint(str(case.folder))[1]["note"] == "kept"
+            else:
+                problem.train(engine, range(2))
+                engine.save_checkpoint(str(case.folder), client_state={"note": "kept"})
+            results.append((problem.train(engine, range(2, STEPS + 1)), training.full_weights(engine)))
+            assert engine.global_steps == STEPS + 1
+    training.assert_same_training(*results, tolerance=0)
+
+
+def zero_to_fp32(case, model_class):
+    from deepspeed.utils.zero_to_fp32 import get_fp32_state_dict_from_zero_checkpoint
+
+    with engine_for(problem.config(case), training.make_model(model_class)) as engine:
+        losses, trained = problem.train(engine), training.full_weights(engine)
+        engine.save_checkpoint(str(case.folder))
+    dist.barrier()
+    model = model_class()
+    model.load_state_dict(get_fp32_state_dict_from_zero_checkpoint(str(case.folder)))
+    weights = {name: parameter.detach() for name, parameter in model.named_parameters()}
+    problem.assert_matches(
+        case.dtype, losses, weights, training.plain_training(STEPS, model_class=model_class)
+    )
+    rounded = {name: weight.to(problem.DTYPES[case.dtype]).float() for name, weight in weights.items()}
+    torch.testing.assert_close(rounded, trained, rtol=0, atol=0)
+
+
+def _carry_on(case, settings, tag):
+    """Two more steps from the checkpoint that the leg before left."""
+    done = 2 * case.leg
+    with engine_for(settings) as engine:
+        if case.leg:
+            assert engine.load_checkpoint(str(case.folder), tag)[0]
+        losses, weights = problem.train(engine, range(done, done + 2)), training.full_weights(engine)
+        engine.save_checkpoint(str(case.folder), f"leg{case.leg}")
+    dist.barrier()
+    problem.assert_matches(case.dtype, losses, weights, training.plain_training(done + 2))
+
+
+def universal(case):
+    from deepspeed.checkpoint import ds_to_universal
+
+    _carry_on(
+        case, problem.config(case, checkpoint={"load_universal": case.leg > 0}), f"universal{case.leg - 1}"
+    )
+    if dist.get_rank() == 0:
+        folders = [
+            f"--input_folder={case.folder}/leg{case.leg}",
+            f"--output_folder={case.folder}/universal{case.leg}",
+        ]
+        flags = ["--num_extract_workers=1", "--num_merge_workers=1", "--inject_missing_state"]
+        with mock.patch.object(sys, "argv", ["ds_to_universal", *folders, *flags]):
+            ds_to_universal.main(ds_to_universal.parse_arguments())
+
+
+def across_accelerators(case):
+    if case.route[case.leg].launcher == "cpu":
+        assert problem.device() == "cpu"
+        assert sys.platform == "darwin" or not torch.backends.mps.is_available()
+    settings = problem.config(case)
+    settings["optimizer"]["params"]["torch_adam"] = True  # The CPU accelerator would compile its FusedAdam.
+    _carry_on(case, settings, f"leg{case.leg - 1}")
