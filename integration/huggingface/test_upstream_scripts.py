@@ -1,6 +1,5 @@
 """Accelerate's own checks of a setup, unchanged."""
 
-import sys
 from pathlib import Path
 
 import accelerate
@@ -8,8 +7,7 @@ import pytest
 
 from integration.huggingface import tiny
 from integration.huggingface.launching import CONFIGS, launch
-from tests.support.network import Network
-from tests.support.processes import free_port, run
+from tests.support.processes import free_port, python, run
 
 SCRIPTS = Path(accelerate.__file__).parent / "test_utils" / "scripts"
 pytestmark = pytest.mark.slow
@@ -64,7 +62,19 @@ def test_sequence_parallel_script(tmp_path):
     assert "2 ranks, zero-copy" in launch(tmp_path, *flags, script).stdout
 
 
-def test_notebook_script(tmp_path):
-    with Network() as network:  # The script takes fixed ports, so it gets a host of its own.
-        command = network.hosts[0].command(sys.executable, SCRIPTS / "test_notebook.py")
-        assert "Num processes: 2" in run(command, cwd=tmp_path, env={"ACCELERATE_NUM_PROCESSES": 2}).stdout
+@pytest.mark.parametrize("opens_gpu", [False, True])
+def test_notebook_launcher_forks_only_before_the_gpu_is_open(opens_gpu):
+    """In place of test_notebook.py, whose imports open the GPU before it forks."""
+    code = f"""
+import torch
+from accelerate import Accelerator, notebook_launcher
+
+def count():
+    accelerator = Accelerator()
+    accelerator.print("ranks:", accelerator.reduce(torch.ones(1, device=accelerator.device)).item())
+
+if {opens_gpu}:
+    torch.backends.mps.is_available()
+notebook_launcher(count, num_processes=2, use_port="{free_port()}")
+"""
+    assert ("This rank was forked" if opens_gpu else "ranks: 2.0") in python(code, check=not opens_gpu).stdout
