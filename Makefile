@@ -18,7 +18,7 @@ test: lint
 	$(ON_MPS) $(BIN)/pytest -m "not slow" $(ARGS)
 
 matrix: $(VENV)/.dev
-	$(ON_MPS) $(BIN)/pytest $(ARGS)
+	$(ON_MPS) $(BIN)/pytest --write-support-table $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -3,7 +3,7 @@ import torch
 
 from tests.support.ranks import Pools, is_emulated
 
-pytest_plugins = ["tests.support.logs"]
+pytest_plugins = ["tests.support.logs", "integration.matrix.support_table"]
 
 
 def pytest_configure():

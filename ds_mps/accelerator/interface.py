@@ -20,7 +20,8 @@ def _tensor_factory(dtype: torch.dtype) -> property:
             return torch.empty(args or (0,), dtype=dtype, device="mps")
         if isinstance(args[0], torch.Size):
             return torch.empty(*args, dtype=dtype, device="mps")
-        return torch.tensor(*args, dtype=dtype, device="mps")
+        (data,) = args
+        return torch.tensor(data, dtype=dtype, device="mps")
 
     return property(lambda self: make)
 
@@ -60,7 +61,7 @@ class MPSAccelerator(DeepSpeedAccelerator):
         return True
 
     def use_host_timers(self) -> bool:
-        return True
+        return False  # DeepSpeed's would time only the queueing. Our events synchronise, then read the clock.
 
     # Devices
 

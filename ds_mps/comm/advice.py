@@ -14,6 +14,7 @@ import torch
 import torch.distributed as dist
 
 from ds_mps.comm import activity
+from ds_mps.device.local_ranks import local_rank_count
 from ds_mps.log import notice_once
 
 # A verdict takes the median of this many steps, or DiLoCo rounds, so one save or evaluation cannot sway it.
@@ -84,15 +85,13 @@ class Meter:
         waited = share * span.seconds
         if self.every:
             remedy = 'Raise DiLoCo\'s "every", or set its "wire" to "int8".'
-        elif (os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("LOCAL_SIZE")) == os.environ.get(
-            "WORLD_SIZE"
-        ):
+        elif str(local_rank_count()) == os.environ.get("WORLD_SIZE"):
             remedy = "The ranks share this Mac's one GPU, so a single rank is likely to be faster."
         else:
             remedy = (
-                'Try DiLoCo ("ds_mps": {"diloco": {"every": 50}} in a DeepSpeed config, or '
-                'ds_mps.DiLoCo), more gradient accumulation at ZeRO 0 or 1, "communication_data_type": '
-                '"bf16", or a Thunderbolt cable.'
+                'Try DiLoCo if the model fits on one Mac ("ds_mps": {"diloco": {"every": 50}} in a '
+                "DeepSpeed config, or ds_mps.DiLoCo), more gradient accumulation at ZeRO 0 or 1, "
+                '"communication_data_type": "bf16", or a Thunderbolt cable.'
             )
         return (
             f"Communication takes {share:.0%} of the step time: {waited:.3g} s of {span.seconds:.3g} s, to "

@@ -8,7 +8,7 @@ from datetime import timedelta
 from typing import Any, Protocol
 
 import torch
-from torch._C._distributed_c10d import Work, _create_work_from_future
+from torch.distributed import Work
 
 from ds_mps.comm import activity
 from ds_mps.errors import CollectiveError
@@ -146,4 +146,5 @@ def _completed(value: Any) -> "torch.futures.Future[Any]":
 
 def finished_work(results: list[torch.Tensor]) -> Work:
     """A handle that lives wholly in C++, for a call that is already done."""
-    return _create_work_from_future(_completed(results))
+    bindings: Any = torch._C._distributed_c10d
+    return bindings._create_work_from_future(_completed(results))

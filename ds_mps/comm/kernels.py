@@ -87,21 +87,6 @@ def _signature(
     return name, op, bound.get("root_rank"), source.dtype, target.dtype, source.numel(), target.numel()
 
 
-def _through_gloo(operator: _Operator, entry: table.Collective, bound: dict[str, Any]) -> Any:
-    """Only the root's list is on mps. The other ranks pass a CPU tensor, so they are in gloo's kernel."""
-
-    @mps_compatible
-    def on_host(*args: Any) -> None:
-        result = operator.overload.redispatch(_CPU_KEY, *args)
-        Work.unbox(result[1] if operator.returns_outputs else result).wait()
-
-    with torch.no_grad():
-        on_host(*bound.values())
-    outputs = bound[entry.writes[0]]
-    work = finished_work(_flattened(outputs)).boxed()
-    return (outputs, work) if operator.returns_outputs else work
-
-
 def _collective(operator: _Operator, entry: table.Collective) -> Kernel:
     name = entry.algorithm.__name__
 
@@ -132,10 +117,33 @@ def _collective(operator: _Operator, entry: table.Collective) -> Kernel:
         channel = groups.channel_of(group)
         if channel is None:
             return operator.on_other_backend(group, args)
-        if entry.on_every_rank and _flattened(bound[entry.on_every_rank])[0].is_cpu:
-            return _through_gloo(operator, entry, bound)
         work = start(bound, channel)
         return (bound[entry.writes[0]], work) if operator.returns_outputs else work
+
+    return kernel
+
+
+def _with_nested_lists(operator: _Operator, entry: table.Collective, on_mps: Kernel) -> Kernel:
+    """torch picks a kernel without looking into nested lists, so a CPU tensor sends an mps list to gloo."""
+
+    @mps_compatible
+    def on_host(*args: Any) -> None:
+        result = operator.overload.redispatch(_CPU_KEY, *args)
+        Work.unbox(result[1] if operator.returns_outputs else result).wait()
+
+    def kernel(keys: torch.DispatchKeySet, *args: Any) -> Any:
+        keys = keys.remove(torch.DispatchKey.BackendSelect)
+        key = keys.highestPriorityTypeId()
+        if key == torch.DispatchKey.MPS:
+            return on_mps(*args)
+        if key != torch.DispatchKey.CPU or not any(tensor.is_mps for tensor in _flattened(list(args[:2]))):
+            return operator.overload.redispatch(keys, *args)
+        # The other ranks pass a CPU tensor too, and may have no list at all, so this has to be gloo's call.
+        with torch.no_grad():
+            on_host(*args)
+        outputs = operator.bind(args)[entry.writes[0]]
+        work = finished_work(_flattened(outputs)).boxed()
+        return (outputs, work) if operator.returns_outputs else work
 
     return kernel
 
@@ -201,8 +209,13 @@ def register() -> torch.library.Library:
     library = torch.library.Library("c10d", "IMPL")
     for name, entry in table.COLLECTIVES.items():
         if hasattr(torch.ops.c10d, name):
-            library.impl(name, _collective(_Operator(name), entry), "MPS")
+            operator = _Operator(name)
+            library.impl(name, kernel := _collective(operator, entry), "MPS")
             library.impl(name, _refuse_sparse, "SparseMPS")
+            if "Tensor[][]" in str(operator.overload._schema):
+                library.impl(
+                    name, _with_nested_lists(operator, entry, kernel), "BackendSelect", with_keyset=True
+                )
     for name in ("send", "recv_", "recv_any_source_"):
         library.impl(name, _transfer(_Operator(name), receiving=name != "send"), "MPS")
         library.impl(name, _refuse_sparse, "SparseMPS")

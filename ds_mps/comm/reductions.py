@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch.distributed import ReduceOp
 
-NAMES = {int(member): name for name, member in ReduceOp.RedOpType.__members__.items()}
+NAMES = {member.value: name for name, member in ReduceOp.RedOpType.__members__.items()}
 _FUNCTIONS: dict[str, tuple[Callable[..., Any], np.ufunc]] = {
     "SUM": (torch.add, np.add),
     "AVG": (torch.add, np.add),

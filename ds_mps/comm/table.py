@@ -35,7 +35,6 @@ class Collective(NamedTuple):
     writes: tuple[str, Callable[[Any], list[Any]]]
     reads: tuple[str, Callable[[Any], list[Any]]] | None = None  # None: it works in place.
     options: tuple[str, ...] = ()
-    on_every_rank: str | None = None  # Where the other argument counts only on the root.
 
     def single_tensors(self, bound: dict[str, Any]) -> tuple[Any, Any] | None:
         """The call's input and output, if it has just one of each."""
@@ -70,19 +69,11 @@ COLLECTIVES = {
     "reduce_scatter_tensor_coalesced_": Collective(
         algorithms.reduce_scatter_tensor, ("outputs", _each), ("inputs", _each), (_OP,)
     ),
-    "gather_": Collective(
-        algorithms.gather, ("output_tensors", _sole), ("input_tensors", _sole), (_ROOT,), "input_tensors"
-    ),
+    "gather_": Collective(algorithms.gather, ("output_tensors", _sole), ("input_tensors", _sole), (_ROOT,)),
     "gather_into_tensor_": Collective(  # from torch 2.14
-        algorithms.gather_into_tensor,
-        ("output_tensor", _one),
-        ("input_tensor", _one),
-        (_ROOT,),
-        "input_tensor",
+        algorithms.gather_into_tensor, ("output_tensor", _one), ("input_tensor", _one), (_ROOT,)
     ),
-    "scatter_": Collective(
-        algorithms.scatter, ("output_tensors", _sole), ("input_tensors", _sole), (_ROOT,), "output_tensors"
-    ),
+    "scatter_": Collective(algorithms.scatter, ("output_tensors", _sole), ("input_tensors", _sole), (_ROOT,)),
     "alltoall_": Collective(algorithms.all_to_all, ("output_tensors", _one), ("input_tensors", _one)),
     "alltoall_base_": Collective(
         algorithms.all_to_all_single,

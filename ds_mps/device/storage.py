@@ -1,9 +1,11 @@
 """Resizing an mps storage, which torch refuses and FSDP needs in order to free parameters."""
 
+from typing import Any
+
 import torch
 
 
-def resize_(storage: torch.UntypedStorage, nbytes: int) -> None:
+def resize_(storage: Any, nbytes: int) -> None:
     """Swap in a new buffer, keeping the bytes that fit. Tensors over the storage follow it."""
     if nbytes == storage.nbytes():
         return

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-_MPS_DEVICE_TYPE = int(torch._C._autograd.DeviceType.MPS)
+_MPS_DEVICE_TYPE = torch._C._autograd.DeviceType.MPS.value
 
 
 class Event:

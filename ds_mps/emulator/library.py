@@ -6,6 +6,7 @@ import importlib.metadata
 import importlib.util
 import sys
 from pathlib import Path
+from typing import Any
 
 from ds_mps import settings
 from ds_mps.emulator import build
@@ -46,7 +47,7 @@ def load() -> ctypes.PyDLL:
     native = ctypes.PyDLL(str(compiled()))
     pointer, size, flag, text = ctypes.c_void_p, ctypes.c_int64, ctypes.c_bool, ctypes.c_char_p
     # Those that return text return an error message, or nothing.
-    for name, result, *arguments in [
+    signatures: list[tuple[Any, ...]] = [
         ("alias_storage", text, pointer, pointer),
         ("counter", size, text),
         ("forbid_this_thread", None),
@@ -56,7 +57,8 @@ def load() -> ctypes.PyDLL:
         ("run_on_host", None, text),
         ("set_memory", None, size),
         ("take_back", None, size),
-    ]:
+    ]
+    for name, result, *arguments in signatures:
         function = getattr(native, f"emu_{name}")
         function.restype, function.argtypes = result, arguments
     native.emu_set_memory(settings.EMULATOR_MEMORY.get())

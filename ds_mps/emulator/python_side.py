@@ -44,7 +44,7 @@ def _attention(
         return math(query, key, value, attn_mask, dropout_p, is_causal, **options)[0]
 
 
-def _restore(storage: torch.UntypedStorage, location: str) -> torch.UntypedStorage | None:
+def _restore(storage: Any, location: str) -> torch.UntypedStorage | None:
     if not location.startswith("mps"):
         return None
     return torch.empty(0, dtype=torch.uint8).set_(storage).to("mps").untyped_storage()

@@ -61,7 +61,11 @@ def reduced(name, tensors):
     """Values are small whole numbers, so sums and products are exact and one rounding gives the answer."""
     dtype = tensors[0].dtype
     if dtype.is_complex:
-        return torch.view_as_complex(reduced(name, [torch.view_as_real(tensor) for tensor in tensors]))
+        return torch.view_as_complex(
+            reduced(name, [torch.view_as_real(tensor) for tensor in tensors]).clone(
+                memory_format=torch.contiguous_format
+            )
+        )
     inexact = dtype.is_floating_point
     arrays = [(tensor.float() if inexact else tensor).numpy() for tensor in tensors]
     total = np.asarray(functools.reduce(REDUCTIONS[name], arrays))

@@ -207,6 +207,9 @@ def list_on_mps_and_tensor_on_the_cpu():
     dist.gather(own, listed, dst=0)
     dist.scatter(own, listed and listed[::-1], src=0)
     assert own.tolist() == [6 - rank] * 4
+    dist.all_gather(mixed := [mine(), torch.zeros(4)], own)
+    dist.reduce_scatter(own, mixed)
+    assert [tensor[0].item() for tensor in (*mixed, own)] == [6, 5, 12 - 2 * rank]
 
 
 @pytest.mark.parametrize(

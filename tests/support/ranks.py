@@ -1,5 +1,6 @@
 """Long-lived ranks for tests. A launch costs ten seconds or more, so tests share them."""
 
+import contextlib
 import pickle
 import shutil
 import socket
@@ -101,12 +102,14 @@ class Pool:
         for link in self._links:
             link.close()
         self._links = []
-        try:
-            self._process.wait(30 if gently else 0)
-        except subprocess.TimeoutExpired:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.wait(120 if gently else 0)
+        code, output = self._process.poll(), self.output()
+        if code is None:
             kill_tree(self._process.pid)
             self._process.wait(30)
         shutil.rmtree(self._folder, ignore_errors=True)
+        assert code == 0 or not gently, f"{self.size} ranks did not exit cleanly ({code}):\n{output[-4000:]}"
 
 
 class Pools:
@@ -119,5 +122,7 @@ class Pools:
         return self._pools[size]
 
     def close(self):
-        for pool in self._pools.values():
-            pool.close()
+        with contextlib.ExitStack() as closing:
+            for pool in self._pools.values():
+                if pool.alive:
+                    closing.callback(pool.close)
