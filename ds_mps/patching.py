@@ -68,6 +68,15 @@ def patch(target: str, *, why: str, remove_when: str, required: bool = False) ->
     return _declare(target, why, remove_when, required, _wrap)
 
 
+def installed_since(library: str, release: str) -> bool:
+    """For declaring a patch only where its target exists. It works while the library is half imported."""
+    from importlib.metadata import version
+
+    from packaging.version import Version
+
+    return Version(version(library)).release >= Version(release).release
+
+
 def supply(target: str, *, why: str, remove_when: str, required: bool = False) -> Callable[[F], F]:
     """Give "module:name" the value that the decorated function returns, unless it exists already."""
     return _declare(target, why, remove_when, required, _supply)

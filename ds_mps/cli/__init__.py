@@ -5,6 +5,7 @@ Only the chosen one is imported, so `doctor` and `emulate` start without torch.
 
 import argparse
 import importlib
+import os
 import sys
 
 import ds_mps
@@ -39,3 +40,6 @@ def main(argv: list[str] | None = None) -> int:
         return 1
     except KeyboardInterrupt:
         return 130
+    except BrokenPipeError:  # The reader, such as `head`, has seen enough.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141

@@ -58,7 +58,7 @@ def test_out_arguments_views_and_saving():
         (lambda: on_mps().sum(dtype=torch.float64), TypeError, "float64"),
         (lambda: on_mps() + torch.ones(8), RuntimeError, "same device"),
         (lambda: torch.cat([on_mps(), torch.ones(8)]), RuntimeError, "same device"),
-        (lambda: torch.take(on_mps(), on_mps(2, torch.long)), NotImplementedError, "'aten::take'"),
+        (lambda: torch._foobar(on_mps()), NotImplementedError, "'aten::_foobar'"),
         (
             lambda: torch._C.StorageBase.resize_(on_mps().untyped_storage(), 0),
             RuntimeError,

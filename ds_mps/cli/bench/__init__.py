@@ -8,16 +8,11 @@ import json
 import sys
 
 from ds_mps import settings
+from ds_mps.cli.arguments import positive
 from ds_mps.cli.device import describe_setup, require_device
 from ds_mps.errors import ConfigError
 
 SUITES = ("collectives", "steps", "optimizers", "offload")
-
-
-def _positive(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
-    return int(text)
 
 
 def _sizes(text: str) -> list[int]:
@@ -29,9 +24,9 @@ def _sizes(text: str) -> list[int]:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"{', '.join(SUITES)}; by default all")
-    parser.add_argument("--ranks", type=_positive, default=2, help="ranks to start on this Mac (default 2)")
+    parser.add_argument("--ranks", type=positive, default=2, help="ranks to start on this Mac (default 2)")
     parser.add_argument("--sizes", type=_sizes, help="message sizes (default 4KiB,1MiB,64MiB)")
-    parser.add_argument("--rounds", type=_positive, help="timed rounds for each row")
+    parser.add_argument("--rounds", type=positive, help="timed rounds for each row")
     parser.add_argument("--quick", action="store_true", help="small sizes and few rounds: only a rough idea")
     parser.add_argument("--json", action="store_true", help="print JSON")
 
