@@ -46,6 +46,12 @@ _TRAINING = (
         lambda block: block is not None,
     ),
     Limit(
+        "zero_optimization.zenflow.overlap_step",
+        "CPU affinity, which macOS lacks, and DeepSpeed's C++ optimizer",
+        _OFFLOAD,
+        _is_on,
+    ),
+    Limit(
         "data_efficiency.data_routing.random_ltd.enabled",
         "CUDA kernels",
         'Set it to false. The curriculum under "data_sampling" also shortens sequences, and needs no kernel.',
@@ -57,6 +63,7 @@ _TRAINING = (
         lambda backend: backend == "deepep",
     ),
 )
+_TRITON = Limit("use_triton", "Triton, which has no Metal backend", _COMPILE, _is_on)
 _INFERENCE = (
     Limit(
         "replace_with_kernel_inject",
@@ -64,7 +71,6 @@ _INFERENCE = (
         'Turn it off: the model runs its own layers, and "tensor_parallel" still splits them among ranks.',
     ),
     Limit("enable_cuda_graph", "CUDA graphs", _COMPILE),
-    Limit("use_triton", "Triton, which has no Metal backend", _COMPILE),
     Limit(
         "dtype",
         "CUDA's int8 kernels",
@@ -100,7 +106,8 @@ def refuse_cuda_only_training(original: Callable[..., None], config: Any, param_
     original(config, param_dict)
 
 
-@patch("deepspeed.inference.engine:InferenceEngine.__init__", why=_WHY, remove_when=_UNTIL)
-def refuse_cuda_only_inference(original: Callable[..., None], engine: Any, model: Any, config: Any) -> None:
-    _refuse(_INFERENCE, dict(config))
-    original(engine, model, config)
+@patch("deepspeed.inference.config:DeepSpeedInferenceConfig.__init__", why=_WHY, remove_when=_UNTIL)
+def refuse_cuda_only_inference(original: Callable[..., None], config: Any, *args: Any, **keys: Any) -> None:
+    _refuse((_TRITON,), keys)  # DeepSpeed's own check would tell the user to install Triton.
+    original(config, *args, **keys)
+    _refuse(_INFERENCE, dict(config))  # Now that aliases and names of dtypes are resolved.

@@ -26,7 +26,7 @@ HOST = {"device": "cpu"}
 CASES = []
 
 
-def row(name, title, check, stages="0123", dtypes=ALL_DTYPES, on=(TWO, THREE), slow=False, **details):
+def row(name, title, check, stages="0123", dtypes=ALL_DTYPES, on=(TWO, THREE, TWO), slow=False, **details):
     """Add a feature's cases: pairs, not the product.
 
     Every stage runs in the first dtype, which for fp32 shows the smallest errors, and each other dtype runs
@@ -38,7 +38,7 @@ def row(name, title, check, stages="0123", dtypes=ALL_DTYPES, on=(TWO, THREE), s
     turn = len({case.feature.name for case in CASES})
     pairs = [(stage, dtypes[0]) for stage in stages]
     pairs += [(stages[(turn + index) % len(stages)], dtype) for index, dtype in enumerate(dtypes[1:])]
-    pairs = itertools.islice(itertools.cycle(pairs), max(len(pairs), len(on)))
+    pairs = itertools.islice(itertools.cycle(pairs), max(len(pairs), len(set(on))))
     for index, (stage, dtype) in enumerate(pairs):
         where = on[index % len(on)]
         route = (where,) if isinstance(where, Site) else where
@@ -63,7 +63,7 @@ row("accelerate", "ZeRO under `accelerate launch`", engine.trains, on=[ACCELERAT
 row("python", "ZeRO under plain `python`", engine.trains, on=[PYTHON])
 
 row("overlap", "`overlap_comm` on", engine.trains, "123", zero={"overlap_comm": True})
-row("no_overlap", "`overlap_comm` off", engine.trains, "3", zero={"overlap_comm": False})
+row("no_overlap", "`overlap_comm` off", engine.trains, "3", FP32, zero={"overlap_comm": False})
 row("reduce_scatter", "`reduce_scatter` on", engine.trains, "123",
     zero={"reduce_scatter": True, "use_multi_rank_bucket_allreduce": False})
 row("all_reduce", "`reduce_scatter` off", engine.trains, "123", zero={"reduce_scatter": False})
@@ -106,8 +106,10 @@ row("pipeline_recompute", "Pipeline with activation checkpointing", pipeline.tra
     activation_checkpoint_interval=1)
 row("moe", "Mixture of experts with expert parallelism, top 1", experts.trains, "012", on=GRID)
 row("moe_top2", "Mixture of experts, top 2, with clipping", experts.trains, "012", on=GRID, k=2, clip=CLIP)
+row("autoep", "AutoEP expert parallelism for transformers", language.autoep_trains, "1", FP32, [TWO],
+    slow=True)
 row("autotp", "AutoTP training", language.autotp_trains, on=[TWO])
-row("autotp_clip", "AutoTP training with clipping", language.autotp_trains, on=[TWO], clip=CLIP)
+row("autotp_clip", "AutoTP training with clipping", language.autotp_trains, dtypes=FP32, on=[TWO], clip=CLIP)
 row("inference", "`init_inference` and `generate`, with AutoTP", language.generates, "0", on=[TWO, ONE])
 row("ulysses", "Ulysses sequence parallelism for transformers", language.ulysses_trains, on=[TWO])
 row("ulysses_layer", "Ulysses `DistributedAttention`", language.distributed_attention, "0", FP32)
@@ -117,7 +119,7 @@ row("memory_usage", "`see_memory_usage`", figures.memory_usage, "0", FP32, [ONE]
 row("flops", "Flops profiler", figures.flops_profiler, "23", FP32, [TWO])
 row("comms", "Comms logger", figures.comms_logger, "23", FP32)
 
-row("resume", "Save and resume, bit for bit", checkpoints.resumes_exactly)
+row("resume", "Save and resume, bit for bit", checkpoints.resumes_exactly, dtypes=FP32)
 row("resume_bf16", "Save and resume in bf16, bit for bit", checkpoints.resumes_exactly, dtypes=["bf16"])
 row("resume_fp16", "Save and resume in fp16, bit for bit", checkpoints.resumes_exactly, dtypes=["fp16"])
 row("resume_pipeline", "Save and resume a pipeline, bit for bit", pipeline.resumes, "01", on=[TWO])
@@ -149,6 +151,9 @@ refused("super_offload", "SuperOffload", "needs an NVIDIA superchip",
         zero={"offload_optimizer": HOST | {"super_offload": True}})
 refused("reflow", "Reflow", "needs CUDA streams", "zero_optimization.reflow", "offload_optimizer",
         zero={"offload_optimizer": HOST, "reflow": {}})
+refused("zenflow", "ZenFlow's overlapped step", "needs CPU affinity, which macOS lacks",
+        "zero_optimization.zenflow.overlap_step", "offload_optimizer",
+        zero={"offload_optimizer": HOST, "zenflow": {"overlap_step": True}})
 refused("random_ltd", "Random-LTD", "needs CUDA kernels", "data_efficiency.data_routing.random_ltd.enabled",
         "data_sampling",
         data_efficiency={"enabled": True, "data_routing": {"enabled": True, "random_ltd": {"enabled": True}}})

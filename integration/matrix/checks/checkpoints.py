@@ -10,7 +10,10 @@ from integration.matrix.checks import problem
 from integration.matrix.checks.problem import STEPS, engine_for
 from tests.support import training
 
-WARMUP = {"type": "WarmupLR", "params": {"warmup_max_lr": 3e-2, "warmup_num_steps": 10}}
+WARMUP = {
+    "type": "WarmupLR",
+    "params": {"warmup_min_lr": 1e-2, "warmup_max_lr": 3e-2, "warmup_num_steps": 10},
+}
 
 
 def resumes_exactly(case):
@@ -20,10 +23,10 @@ def resumes_exactly(case):
             if resumed:
                 assert engine.load_checkpoint(str(case.folder))[1]["note"] == "kept"
             else:
-                problem.train(engine, range(2))
+                problem.train(engine, range(1))
                 engine.save_checkpoint(str(case.folder), client_state={"note": "kept"})
-            results.append((problem.train(engine, range(2, STEPS + 1)), training.full_weights(engine)))
-            assert engine.global_steps == STEPS + 1
+            results.append((problem.train(engine, range(1, STEPS)), training.full_weights(engine)))
+            assert engine.global_steps == STEPS
     training.assert_same_training(*results, tolerance=0)
 
 

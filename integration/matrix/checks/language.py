@@ -1,4 +1,4 @@
-"""Tensor and sequence parallelism and inference, on a tiny Llama."""
+"""Tensor, sequence and expert parallelism and inference, on tiny transformers models."""
 
 import functools
 from unittest import mock
@@ -11,17 +11,25 @@ from torch import nn
 from integration.matrix.checks import problem
 from tests.support import training
 
-VOCABULARY, BATCH, LENGTH = 61, 2, 12
+STEPS, VOCABULARY, BATCH, LENGTH = 4, 61, 2, 12
 
 
-def llama():
-    from transformers import LlamaConfig, LlamaForCausalLM
+def tiny(family, **options):
+    import transformers
 
     sizes = {"hidden_size": 32, "intermediate_size": 128, "num_attention_heads": 4, "num_key_value_heads": 2}
     torch.manual_seed(0)
     # Large weights, so that attention matters and the likeliest token wins clearly.
-    config = LlamaConfig(vocab_size=VOCABULARY, num_hidden_layers=1, initializer_range=0.2, **sizes)
-    return LlamaForCausalLM(config)
+    options |= {"vocab_size": VOCABULARY, "num_hidden_layers": 1, "initializer_range": 0.2, **sizes}
+    return getattr(transformers, f"{family}ForCausalLM")(getattr(transformers, f"{family}Config")(**options))
+
+
+def llama():
+    return tiny("Llama")
+
+
+def mixtral():
+    return tiny("Mixtral", num_local_experts=4)
 
 
 def tokens(step):
@@ -29,10 +37,10 @@ def tokens(step):
 
 
 @functools.cache
-def plain_training(clip):
-    model, losses = llama(), []
+def plain_training(clip, make_model):
+    model, losses = make_model(), []
     optimizer = training.adamw(model.parameters())
-    for step in range(problem.STEPS):
+    for step in range(STEPS):
         loss = model(tokens(step), labels=tokens(step)).loss
         optimizer.zero_grad()
         loss.backward()
@@ -43,9 +51,11 @@ def plain_training(clip):
     return losses
 
 
-def assert_same_losses(case, losses, clip):
+def assert_same_losses(case, losses, clip, make_model=llama):
     # These losses are between 2 and 5, and each batch is seen twice, so they show what the weights learnt.
-    torch.testing.assert_close(losses, plain_training(clip), rtol=0, atol=4 * problem.TOLERANCE[case.dtype])
+    torch.testing.assert_close(
+        losses, plain_training(clip, make_model), rtol=0, atol=4 * problem.TOLERANCE[case.dtype]
+    )
 
 
 def config(case, clip, **changes):
@@ -62,13 +72,28 @@ def autotp_trains(case, clip=0.0):
     losses = []
     with problem.engine_for(config(case, clip, tensor_parallel={"autotp_size": 2}), llama()) as engine:
         assert_split(engine.module)
-        for step in range(problem.STEPS):
+        for step in range(STEPS):
             batch = tokens(step).to(problem.device())
             loss = engine(batch, labels=batch).loss
             engine.backward(loss)
             engine.step()
             losses.append(loss.item())
     assert_same_losses(case, losses, clip)
+
+
+def autoep_trains(case):
+    losses, experts = [], {"enabled": True, "autoep_size": 2, "preset_model": "mixtral"}
+    settings = config(case, 0.0, expert_parallel=experts) | {"train_micro_batch_size_per_gpu": 1}
+    whole = mixtral().num_parameters()
+    with problem.engine_for(settings, mixtral(), model_parameters=None) as engine:
+        for step in range(STEPS):
+            own = tokens(step).chunk(2)[dist.get_rank()].to(problem.device())
+            loss = engine(own, labels=own).loss
+            engine.backward(loss)
+            engine.step()
+            losses.append(loss.item())
+        assert engine.module.num_parameters() < 0.6 * whole
+    assert_same_losses(case, training.mean_over_ranks(losses), 0.0, mixtral)
 
 
 def generates(case):
@@ -103,7 +128,7 @@ def ulysses_trains(case, clip=0.0):
         mpu = UlyssesSPAttentionHF.register_with_transformers(model, "sdpa", size, BATCH)
         with problem.engine_for(config(case, clip, sequence_parallel_size=size), model, mpu=mpu) as engine:
             # Each rank loads every other batch, and the adapter hands each rank its piece of them all.
-            own = [tokens(step) for step in range(dist.get_rank(), problem.STEPS, size)]
+            own = [tokens(step) for step in range(dist.get_rank(), STEPS, size)]
             positions = torch.arange(LENGTH).repeat(BATCH, 1)
             loader = [{"input_ids": batch, "labels": batch, "position_ids": positions} for batch in own]
             group = mpu.get_sequence_parallel_group()

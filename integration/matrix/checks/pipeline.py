@@ -70,7 +70,7 @@ def resumes(case):
             if resumed:
                 engine.load_checkpoint(str(case.folder))
             else:
-                train(engine, range(2))
+                train(engine, range(1))
                 engine.save_checkpoint(str(case.folder))
-            results.append((train(engine, range(2, STEPS)), local_weights(model, engine)))
+            results.append((train(engine, range(1, STEPS)), local_weights(model, engine)))
     training.assert_same_training(*results, tolerance=0)

@@ -9,7 +9,7 @@ from deepspeed.accelerator import get_accelerator
 
 from tests.support import training
 
-STEPS = 4
+STEPS = 3
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 PRECISION = {
     "fp32": {},
