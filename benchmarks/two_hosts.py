@@ -3,6 +3,7 @@
 import contextlib
 import importlib
 import json
+import signal
 import subprocess
 import sys
 import tempfile
@@ -23,6 +24,7 @@ def run(target: str, arguments: dict[str, Any], *, ranks: int, rate: str) -> Any
     """What rank 0's call of `target`, which is "module:function", returns."""
     if reason := why_unavailable(False):
         sys.exit(f"This benchmark {reason}.")
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that the namespaces are removed.
     with tempfile.TemporaryDirectory() as folder, Network([rate]) as network, contextlib.ExitStack() as stack:
         result, log = Path(folder, "result.json"), Path(folder, "log")
         job = {"MASTER_ADDR": network.links[0].addresses[0], "MASTER_PORT": free_port(), "WORLD_SIZE": ranks}

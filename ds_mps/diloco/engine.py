@@ -80,40 +80,45 @@ def _publish(wrapper: Any, masters_name: str, copies_name: str) -> None:
             safe_copy_(copy, master)
 
 
-class _WorkerEngine:
+# Any, so that the type checker allows calls to the engine class that `_worker_class` adds.
+_Engine: Any = object
+
+
+class _WorkerEngine(_Engine):
     """Overrides of DeepSpeedEngine's methods. A subclass, so that other engines meet none of this."""
 
     diloco: Worker
+    _own_state: dict[str, Any] | None = None  # while a checkpoint is being loaded
 
-    def _broadcast_model(self: Any) -> None:
+    def _broadcast_model(self) -> None:
         if dist.get_world_size() > 1:
             agreement.make_alike(self.module.parameters(), self.device)
 
-    def _configure_distributed_model(self: Any, model: Any) -> None:
+    def _configure_distributed_model(self, model: Any) -> None:
         super()._configure_distributed_model(model)
         self.seq_data_parallel_group, self.seq_dp_world_size = _group_of_one(dist.group.WORLD), 1
 
     def _reduce_non_expert_gradients(self, *_: Any, **__: Any) -> None:
         """Without ZeRO, DeepSpeed would average them over all ranks."""
 
-    def clip_fp32_gradients(self: Any) -> None:
+    def clip_fp32_gradients(self) -> None:
         # DeepSpeed's averages the norm over all ranks.
         torch.nn.utils.clip_grad_norm_(self.module.parameters(), self.gradient_clipping())
 
-    def _take_model_step(self: Any, *args: Any, **kwargs: Any) -> None:
+    def _take_model_step(self, *args: Any, **kwargs: Any) -> None:
         self.diloco.before_inner_step()
         super()._take_model_step(*args, **kwargs)
         self.diloco.after_inner_step()
 
-    def save_16bit_model(self: Any, *args: Any, **kwargs: Any) -> Any:
+    def save_16bit_model(self, *args: Any, **kwargs: Any) -> Any:
         with self.diloco.merged_if_all_ask("save_16bit_model"):
             return super().save_16bit_model(*args, **kwargs)
 
-    def save_checkpoint(self: Any, *args: Any, **kwargs: Any) -> Any:
+    def save_checkpoint(self, *args: Any, **kwargs: Any) -> Any:
         with contextlib.ExitStack() as self._until_saved:
             return super().save_checkpoint(*args, **kwargs)
 
-    def _save_checkpoint(self: Any, save_dir: str, tag: str, *args: Any, **kwargs: Any) -> None:
+    def _save_checkpoint(self, save_dir: str, tag: str, *args: Any, **kwargs: Any) -> None:
         """The first thing that every rank writes, and into the folder of the unfinished save."""
         state = self.diloco.state_dict() | {
             "inner": self.optimizer.state_dict(),
@@ -125,8 +130,7 @@ class _WorkerEngine:
         self._until_saved.enter_context(self.diloco.merged())
         super()._save_checkpoint(save_dir, tag, *args, **kwargs)
 
-    def load_checkpoint(self: Any, *args: Any, **kwargs: Any) -> Any:
-        self._own_state = None
+    def load_checkpoint(self, *args: Any, **kwargs: Any) -> Any:
         try:
             path, client_state = super().load_checkpoint(*args, **kwargs)
             if self._own_state:
@@ -137,7 +141,7 @@ class _WorkerEngine:
         finally:
             self._own_state = None
 
-    def _load_checkpoint(self: Any, load_dir: str, tag: str, **how: Any) -> Any:
+    def _load_checkpoint(self, load_dir: str, tag: str, **how: Any) -> Any:
         """Called once the tag is known, and before ZeRO's state is loaded."""
         resuming = how["load_optimizer_states"] and not how["load_module_only"]
         state = None
@@ -152,7 +156,7 @@ class _WorkerEngine:
             self.skipped_steps, self._own_state = state["skipped_steps"], state
         return result
 
-    def _load_zero_checkpoint(self: Any, load_dir: str, tag: str, **how: Any) -> Any:
+    def _load_zero_checkpoint(self, load_dir: str, tag: str, **how: Any) -> Any:
         shards = self.loaded_checkpoint_dp_world_size
         if shards != 1 and not self.load_universal_checkpoint():
             raise ConfigError(
@@ -161,14 +165,14 @@ class _WorkerEngine:
             )
         return super()._load_zero_checkpoint(load_dir, tag, **how)
 
-    def _get_all_zero_checkpoints(self: Any, *args: Any, **kwargs: Any) -> Any:
+    def _get_all_zero_checkpoints(self, *args: Any, **kwargs: Any) -> Any:
         if self._own_state and self._own_state["zero"]:
             return [self._own_state["inner"]]
         return super()._get_all_zero_checkpoints(*args, **kwargs)
 
 
 @functools.cache
-def worker_class(engine_class: type) -> type:
+def _worker_class(engine_class: type) -> type:
     for name, member in vars(_WorkerEngine).items():
         if not inspect.isfunction(member) or name.startswith("__"):
             continue
@@ -182,8 +186,14 @@ def worker_class(engine_class: type) -> type:
     return type(engine_class.__name__, (_WorkerEngine, engine_class), {})
 
 
+def become_worker(engine: Any) -> None:
+    """Call this before the engine's `__init__`, and `start` after it."""
+    kind: Any = type(engine)
+    engine.__class__ = _worker_class(kind)
+
+
 def start(engine: Any, options: Options) -> None:
-    """Finish the set-up of an instance of `worker_class`, once DeepSpeed has built its optimizer."""
+    """Finish the set-up once DeepSpeed has built its optimizer."""
     inner = engine.basic_optimizer
     engine.diloco = Worker(engine.module, [inner], options, _publisher(engine.optimizer, inner))
     engine.diloco.watch()

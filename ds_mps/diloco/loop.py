@@ -19,8 +19,8 @@ from ds_mps.diloco.worker import Worker
 from ds_mps.errors import ConfigError
 
 _running: "weakref.WeakKeyDictionary[Any, DiLoCo]" = weakref.WeakKeyDictionary()
-# Scripts call Accelerate's load_state before they enter the block.
-_to_resume: "weakref.WeakKeyDictionary[Any, Path]" = weakref.WeakKeyDictionary()
+# Scripts call Accelerate's load_state before they enter the block. The number is `_updates` at that time.
+_to_resume: "weakref.WeakKeyDictionary[Any, tuple[Path, int]]" = weakref.WeakKeyDictionary()
 
 
 def _unwrapped(optimizer: Any) -> Any:
@@ -28,6 +28,25 @@ def _unwrapped(optimizer: Any) -> Any:
     while isinstance(getattr(optimizer, "optimizer", None), torch.optim.Optimizer):
         optimizer = optimizer.optimizer
     return optimizer
+
+
+def _updates(optimizer: Any) -> int:
+    return sum(parameter._version for group in optimizer.param_groups for parameter in group["params"])
+
+
+def _share_state_at_next_synchronous_step(optimizer: Any, device: torch.device) -> None:
+    """Under DDP, equal gradients keep the ranks equal only if their optimizers are. Most never step again."""
+    due = True
+
+    def share(optimizer: Any, *_: Any) -> None:
+        nonlocal due
+        if due and optimizer not in _running:
+            due = False
+            parameters = (parameter for group in optimizer.param_groups for parameter in group["params"])
+            state = (value for each in parameters for value in optimizer.state.get(each, {}).values())
+            agreement.make_alike(filter(torch.is_tensor, state), device)
+
+    optimizer.register_step_pre_hook(share)
 
 
 def _refuse_unsupported(model: Any, optimizers: list[Any]) -> None:
@@ -83,7 +102,8 @@ class DiLoCo:
                 "This process is one of several ranks, but has no process group, so it would train alone. "
                 "Call torch.distributed.init_process_group(), or make the Accelerator, before DiLoCo."
             )
-        if folder := _to_resume.pop(self._optimizers[0], None):
+        folder, updates = _to_resume.pop(self._optimizers[0], (None, None))
+        if folder and updates == _updates(self._optimizers[0]):  # Otherwise training has moved on.
             self._load(folder)
         if worker.workers > 1:
             # A resumed worker's own weights and buffers differ on purpose.
@@ -115,6 +135,8 @@ class DiLoCo:
         with self._cleanup:
             if error_type is None:  # After an error the other ranks may never come.
                 self.synchronize()
+                for optimizer in self._optimizers if self._replicators and self._worker.workers > 1 else []:
+                    _share_state_at_next_synchronous_step(optimizer, self._worker.device)
 
     def merged(self) -> contextlib.AbstractContextManager[None]:
         """On every rank: a block in which the model holds the workers' mean. Training is not affected."""
@@ -183,6 +205,6 @@ def save_workers(folder: Path, optimizers: Sequence[Any]) -> None:
 def load_workers(folder: Path, optimizers: Sequence[Any]) -> None:
     """Load this worker's file now, or when the block is entered."""
     inner = [_unwrapped(optimizer) for optimizer in optimizers]
-    _to_resume.update({optimizer: folder for optimizer in inner if optimizer not in _running})
+    _to_resume.update({each: (folder, _updates(each)) for each in inner if each not in _running})
     for diloco in {_running[optimizer] for optimizer in inner if optimizer in _running}:
         diloco._load(folder)

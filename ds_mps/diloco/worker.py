@@ -179,15 +179,16 @@ class Worker:
         if not self.is_apart:
             return contextlib.nullcontext()
         # Workers run at their own pace, so the others may be behind by a multiple of this round's time.
-        seconds = min(PATIENCE_SECONDS + 2 * (time.monotonic() - self._round_began), PATIENCE_LIMIT_SECONDS)
+        lag = 0 if self.has_warned else 2 * (time.monotonic() - self._round_began)
+        seconds = min(PATIENCE_SECONDS + lag, PATIENCE_LIMIT_SECONDS)
         with contextlib.suppress(dist.DistError):  # The store went with rank 0.
-            if not self.has_warned and agreement.everyone_comes(f"{self.rounds}/{self.steps}", seconds):
+            if agreement.everyone_comes(f"{self.rounds}/{self.steps}", seconds):
                 return self.merged()
         self.has_warned = True
         warn_once(
             f"{caller} gives rank {self.rank}'s own weights, {self.steps} steps after DiLoCo last merged "
             "them, because the other ranks did not call it in time. Call it on every rank.",
-            key=f"unmerged {caller} {self.rounds}",
+            key=f"unmerged {caller} {self.rounds}/{self.steps}",
         )
         return contextlib.nullcontext()
 

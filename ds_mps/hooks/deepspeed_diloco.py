@@ -25,7 +25,7 @@ def diloco_from_config(original: Callable[..., None], engine: Any, *args: Any, *
     # An engine without an optimizer, such as a reference model's, never steps.
     if not options or not (given.get("optimizer") or config.optimizer_name):
         return original(engine, *args, **kwargs)
-    engine.__class__ = diloco.worker_class(type(engine))
+    diloco.become_worker(engine)
     original(engine, *args, **kwargs)
     diloco.start(engine, options)
 

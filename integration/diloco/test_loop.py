@@ -11,6 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from ds_mps.comm.activity import totals
 from ds_mps.diloco import DiLoCo
+from ds_mps.diloco.options import Options
 from ds_mps.errors import CollectiveError, ConfigError
 from integration.diloco.simulation import EVERY, STEPS, assert_close, config, simulate, weights
 from tests.support import training
@@ -48,16 +49,16 @@ def test_equals_the_simulation_and_ends_merged(ranks, wrap, staging):
     assert_close(final, other_final, 0)
 
 
-def gradients_after_the_block():
+def steps_after_the_block():
     model, optimizer = parts(wrap=True)
     with DiLoCo(model, optimizer):
         train(model, [optimizer], [0])
-    train(model, [], [1])
-    return [parameter.grad.cpu() for parameter in model.parameters()]
+    train(model, [optimizer], [1, 2])
+    return weights(model)
 
 
-def test_ddp_averages_gradients_again_after_the_block(ranks):
-    assert_close(*ranks(2).run(gradients_after_the_block), 0)
+def test_ddp_keeps_the_ranks_equal_again_after_the_block(ranks):
+    assert_close(*ranks(2).run(steps_after_the_block), 0)
 
 
 def resume(inside):
@@ -68,6 +69,8 @@ def resume(inside):
         torch.save(diloco.state_dict(), file)
         train(model, [optimizer], range(4, STEPS))
     state = torch.load(io.BytesIO(file.getvalue()), map_location="cpu")
+    outer = sum(tensor.nbytes for key in ("starts", "momentum", "unsent") for tensor in state[key].values())
+    assert outer == Options(wire="int8").state_bytes * sum(part.numel() for part in model.parameters())
     again, optimizer = parts()
     diloco = DiLoCo(again, optimizer, every=EVERY, wire="int8")
     with pytest.raises(ConfigError, match="a file of its own"):

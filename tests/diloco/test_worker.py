@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch import nn
 
-from ds_mps.diloco import DiLoCo, files
+from ds_mps.diloco import DiLoCo, files, loop
 from ds_mps.diloco.options import Options
 from ds_mps.diloco.worker import Worker
 from ds_mps.errors import ConfigError, DsMpsError
@@ -28,6 +28,22 @@ def test_one_of_several_ranks_without_a_group_does_not_train_alone(monkeypatch):
     monkeypatch.setenv("WORLD_SIZE", "2")
     with pytest.raises(ConfigError, match="no process group"), DiLoCo(*parts()):
         pass
+
+
+@pytest.mark.parametrize(("steps_in_between", "expected"), [(0, 1), (2, 3)])
+def test_a_checkpoint_loaded_before_the_block_never_rewinds_later_training(
+    tmp_path, steps_in_between, expected
+):
+    model, optimizer = parts(1)
+    model.weight.grad = -torch.ones_like(model.weight)
+    with DiLoCo(model, optimizer):
+        optimizer.step()
+        loop.save_workers(tmp_path, [optimizer])
+    loop.load_workers(tmp_path, [optimizer])
+    for _ in range(steps_in_between):
+        optimizer.step()
+    with DiLoCo(model, optimizer):
+        assert model.weight.item() == expected
 
 
 def test_bad_arguments():
