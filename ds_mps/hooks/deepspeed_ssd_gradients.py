@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ds_mps.hooks.deepspeed_startup import deepspeed_is_on_mps
-from ds_mps.patching import patch
+from ds_mps.patching import installed_since, patch
 
 _STAGE3 = "deepspeed.runtime.zero.stage3:DeepSpeedZeroOptimizer_Stage3"
 _KEPT_TWICE: dict[str, Any] = {
@@ -69,5 +69,6 @@ def read_back_freed_gradients(original: Callable[..., Any], zero: Any, params: A
     return original(zero, params, *args)
 
 
-for _method in ("partition_grads", "_offload_grad_partitions_at_boundary"):
-    patch(f"{_STAGE3}.{_method}", **_KEPT_TWICE)(read_back_freed_gradients)
+if installed_since("deepspeed", "0.20"):  # SSD offload is refused before that.
+    for _method in ("partition_grads", "_offload_grad_partitions_at_boundary"):
+        patch(f"{_STAGE3}.{_method}", **_KEPT_TWICE)(read_back_freed_gradients)
