@@ -30,11 +30,13 @@ def _ipv4_addresses(names: list[str]) -> list[str | None]:
 def gloo_on_ipv4(original: Callable[..., None], self: Any, *args: Any, **kwargs: Any) -> None:
     names = os.environ.get("GLOO_SOCKET_IFNAME", "").split(",")
     # torch passes (store, rank, size, timeout=...). A caller with options has chosen its own devices.
-    usual = len(args) == 3 and set(kwargs) == {"timeout"} and isinstance(kwargs["timeout"], timedelta)
+    usual = len(args) == 3 and isinstance(kwargs.get("timeout"), timedelta)
     if not usual or names in ([""], ["lo"], ["lo0"]) or not all(addresses := _ipv4_addresses(names)):
         return original(self, *args, **kwargs)
     options = type(self)._Options()
-    options._timeout = kwargs["timeout"]
+    options._timeout = kwargs.pop("timeout")
+    for name, value in kwargs.items():  # From torch 2.14: enable_reconfigure.
+        setattr(options, name, value)
     options._devices = [type(self).create_device(hostname=address) for address in addresses]
     options._threads = 2 * len(addresses)  # As torch sets it.
     return original(self, *args, options)

@@ -10,7 +10,10 @@ psutil.net_if_addrs = lambda: {"cable0": [
     types.SimpleNamespace(family=socket.AF_INET6, address="fe80::1%cable0"),
     types.SimpleNamespace(family=socket.AF_INET, address="127.0.0.1"),
 ]}
-group = dist.ProcessGroupGloo(dist.HashStore(), 0, 1, timeout=datetime.timedelta(seconds=7))
+# Through torch's own call, whose arguments change from release to release.
+timeout = datetime.timedelta(seconds=7)
+dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1, timeout=timeout)
+group = dist.group.WORLD._get_backend(torch.device("cpu"))
 group.allreduce([torch.ones(1)]).wait()
 print("timeout", group.options._timeout.seconds)
 """
