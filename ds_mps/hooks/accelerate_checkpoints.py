@@ -29,5 +29,4 @@ def finish_save_before_load_state(
 ) -> Any:
     from ds_mps.cluster.checkpoints.accelerator import prepare_load
 
-    prepare_load(accelerator, input_dir)
-    return original(accelerator, input_dir, *args, **kwargs)
+    return original(accelerator, prepare_load(accelerator, input_dir), *args, **kwargs)

@@ -15,11 +15,16 @@ def share_trainer_checkpoint(original: Callable[..., None], trainer: Any, model:
     from pathlib import Path
 
     from ds_mps.cluster.checkpoints.disks import on_one_mac
-    from ds_mps.cluster.checkpoints.trainer import save
+    from ds_mps.cluster.checkpoints.trainer import mark_unfinished, save
 
-    if on_one_mac() or trainer.args.device.type != "mps":
+    if trainer.args.device.type != "mps":
         return original(trainer, model, trial)
-    return save(trainer, Path(trainer._get_output_dir(trial=trial)), lambda: original(trainer, model, trial))
+    folder = Path(trainer._get_output_dir(trial=trial), f"checkpoint-{trainer.state.global_step}")
+    if not on_one_mac():
+        return save(trainer, folder, lambda: original(trainer, model, trial))
+    if trainer.args.should_save:
+        mark_unfinished(folder)
+    return original(trainer, model, trial)
 
 
 @patch(

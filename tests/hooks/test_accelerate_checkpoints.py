@@ -122,12 +122,30 @@ def test_load_state_finishes_a_save_that_had_all_its_files(ranks, tmp_path):
     assert ranks(2).run(resume_after_a_kill_before_the_move, tmp_path, env=TWO_MACS) == [1, 1]
 
 
+def resume_after_finder_has_shown_the_folder(root):
+    disk = root / f"mac{dist.get_rank()}"
+    with fresh_accelerate():
+        accelerator, counter, _ = accelerate_job(disk, numbered=True, stage=None)
+        accelerator.project_configuration.total_limit = None
+        accelerator.project_configuration.iteration = 9
+        for counter.steps in (9, 10):
+            accelerator.save_state()
+        (disk / "checkpoints" / ".DS_Store").touch()
+        counter.steps = 0
+        accelerator.load_state()
+        return counter.steps
+
+
+def test_load_state_takes_the_newest_whatever_finder_left(ranks, tmp_path):
+    assert ranks(2).run(resume_after_finder_has_shown_the_folder, tmp_path, env=TWO_MACS) == [10, 10]
+
+
 class ForTrainer(training.Classifier):
     def forward(self, inputs, labels):
         return {"loss": super().forward(inputs, labels)}
 
 
-def trainer_job(folder, stage, resume=None):
+def trainer_job(folder, stage, resume=None, **options):
     import transformers
 
     config = {"train_batch_size": "auto", "train_micro_batch_size_per_gpu": "auto"}
@@ -145,8 +163,11 @@ def trainer_job(folder, stage, resume=None):
             logging_steps=1,
             disable_tqdm=True,
             report_to=[],
+            **options,
         )
-        trainer = transformers.Trainer(training.make_model(ForTrainer), arguments, train_dataset=data)
+        trainer = transformers.Trainer(
+            training.make_model(ForTrainer), arguments, train_dataset=data, eval_dataset=data
+        )
         steps = []
         trainer.model.register_forward_hook(lambda *_: steps.append(trainer.state.global_step))
         trainer.train(resume)
@@ -171,3 +192,46 @@ def test_trainer_resumes_from_the_newest_checkpoint_that_every_mac_has(ranks, tm
     ):
         assert steps == [4, 5]
         torch.testing.assert_close(resumed, straight, rtol=0, atol=1e-5)
+
+
+def best_by_highest_and_lowest_loss(root):
+    import transformers
+
+    folder = root / f"mac{dist.get_rank()}"
+    with mock.patch.object(transformers.Trainer, "_load_best_model", autospec=True) as load:
+        # The loss falls, so the highest is the first.
+        best = {"metric_for_best_model": "loss", "greater_is_better": True, "load_best_model_at_end": True}
+        trainer_job(folder, None, eval_strategy="steps", eval_steps=2, **best)
+        first = os.path.basename(load.call_args[0][0].state.best_model_checkpoint)
+        best["greater_is_better"] = False
+        trainer_job(folder / "again", None, eval_strategy="steps", eval_steps=2, **best)
+        last = os.path.basename(load.call_args[0][0].state.best_model_checkpoint)
+    return first, last
+
+
+def test_every_mac_takes_the_same_checkpoint_for_the_best(ranks, tmp_path):
+    chosen = ranks(2).run(best_by_highest_and_lowest_loss, tmp_path, env=TWO_MACS)
+    assert chosen == [("checkpoint-2", "checkpoint-6")] * 2
+
+
+def interrupt_a_run_in_an_earlier_runs_folder(root, shared):
+    import transformers
+
+    folder = root / f"mac{0 if shared else dist.get_rank()}"
+    trainer_job(folder, None)
+    dist.barrier()
+    with (
+        mock.patch.object(
+            transformers.Trainer, "_save_optimizer_and_scheduler", side_effect=InterruptedError
+        ),
+        pytest.raises(InterruptedError),
+    ):
+        trainer_job(folder, None, resume=str(folder / "checkpoint-4"))
+    dist.barrier()
+    return trainer_job(folder, None, resume=True)[0]
+
+
+@pytest.mark.parametrize("shared", [False, True], ids=["two Macs", "one Mac"])
+def test_trainer_does_not_resume_from_a_half_overwritten_checkpoint(ranks, tmp_path, shared):
+    env = {} if shared else TWO_MACS
+    assert ranks(2).run(interrupt_a_run_in_an_earlier_runs_folder, tmp_path, shared, env=env) == [[4, 5]] * 2

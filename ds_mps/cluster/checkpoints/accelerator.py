@@ -53,18 +53,28 @@ def save(accelerator: Any, folder: Any, write: Callable[[Any], Any]) -> Any:
     return root / name
 
 
-def _keep_newest(just_saved: Path, limit: int) -> None:
-    others = {
+def _newest_first(folder: Path) -> list[Path]:
+    found = {
         int(match[1]): path
-        for path in just_saved.parent.iterdir()
-        if path != just_saved and (match := re.fullmatch(r"checkpoint_(\d+)", path.name))
+        for path in folder.glob("checkpoint_*")
+        if (match := re.fullmatch(r"checkpoint_(\d+)", path.name))
     }
-    for number in sorted(others, reverse=True)[max(limit - 1, 0) :]:
-        shutil.rmtree(others[number])
+    return [found[number] for number in sorted(found, reverse=True)]
 
 
-def prepare_load(accelerator: Any, folder: Any) -> None:
+def _keep_newest(just_saved: Path, limit: int) -> None:
+    others = [path for path in _newest_first(just_saved.parent) if path != just_saved]
+    for path in others[max(limit - 1, 0) :]:
+        shutil.rmtree(path)
+
+
+def prepare_load(accelerator: Any, folder: Any) -> Any:
+    """Finish an interrupted save, and return the folder to load."""
     if place := _place(accelerator, folder and Path(folder).expanduser()):
         team, root = place
         together = accelerator.distributed_type.value == "DEEPSPEED" or folder is None
         transaction.recover(team if together and not disks.on_one_mac() else disks.Team(alone=True), root)
+        # Accelerate's own search fails on the .DS_Store that Finder leaves in a folder it has shown.
+        if folder is None and (numbered := _newest_first(root / NUMBERED)):
+            return str(numbered[0])
+    return folder

@@ -18,12 +18,17 @@ def _times(folder: Path) -> dict[str, int]:
     return {name: (folder / name).stat().st_mtime_ns for name in files_in(folder)}
 
 
-def save(trainer: Any, run_folder: Path, write: Callable[[], None]) -> None:
+def mark_unfinished(folder: Path) -> None:
+    """An earlier run's state would vouch for a folder that a kill leaves with files of both runs."""
+    (folder / STATE).unlink(missing_ok=True)
+
+
+def save(trainer: Any, folder: Path, write: Callable[[], None]) -> None:
     """Run `write`, Trainer's own save, and give the other disks what only its main process writes."""
     from transformers.trainer_utils import rotate_checkpoints
 
     team, limit = disks.Team(), trainer.args.save_total_limit
-    folder = run_folder / f"checkpoint-{trainer.state.global_step}"
+    run_folder = folder.parent
     before = _times(folder)
 
     def written(folder: Path) -> list[str]:
@@ -32,6 +37,10 @@ def save(trainer: Any, run_folder: Path, write: Callable[[], None]) -> None:
 
     # Nothing is staged, since the folder is new. The transaction finds out who shares a disk.
     with transaction.saving(team, run_folder) as saving:
+        # Trainer takes a checkpoint for the best only if its folder exists. All ranks must agree on that.
+        folder.mkdir(exist_ok=True)
+        mark_unfinished(folder)
+        team.meet()
         # Old checkpoints must stay until every disk has the new one.
         trainer.args.save_total_limit = None
         try:
