@@ -16,10 +16,12 @@ _SECONDS_TO_SIGN = 600
 
 
 def files_in(folder: Path) -> list[str]:
+    """Without `._NAME`, where macOS keeps NAME's attributes on exFAT and SMB. It moves those by itself."""
     return sorted(
         (Path(parent) / name).relative_to(folder).as_posix()
-        for parent, _, names in os.walk(folder)
+        for parent, folders, names in os.walk(folder)
         for name in names
+        if not (name.startswith("._") and (name[2:] in names or name[2:] in folders))
     )
 
 
@@ -30,6 +32,11 @@ def _sync(path: Path) -> None:
     except OSError:
         if not path.is_dir():  # Some network file systems cannot sync a folder.
             raise
+    else:
+        # On macOS fsync stops at the drive's cache. This empties all of it, so once for a folder will do.
+        if hasattr(fcntl, "F_FULLFSYNC") and path.is_dir():
+            with contextlib.suppress(OSError):  # Not every file system has it.
+                fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
     finally:
         os.close(descriptor)
 
@@ -74,13 +81,14 @@ class Staging:
                 ours = self._root.exists()
             except (BlockingIOError, FileNotFoundError):
                 ours = False
-            except OSError:  # a file system without locks
-                ours = True
+            except OSError:  # Without locks, a live save cannot be told from an abandoned one.
+                ours = wait
             yield ours
 
     def flush(self) -> None:
         for name in files_in(self.folder):
             _sync(self.folder / name)
+        _sync(self.folder)
 
     def mark_complete(self) -> None:
         """Record that every disk has all of its files. From here on, the save is finished, never undone."""

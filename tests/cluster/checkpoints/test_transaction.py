@@ -1,6 +1,8 @@
 """A save is all or nothing, at whichever instant it is killed."""
 
 import contextlib
+import errno
+import fcntl
 import itertools
 import os
 import shutil
@@ -129,3 +131,33 @@ def share_odd_sizes(root):
 
 def test_empty_and_chunked_files_travel_both_ways(ranks, tmp_path):
     assert ranks(2).run(share_odd_sizes, tmp_path) == [{"from0": "", "from1": "0123456789" * 2}] * 2
+
+
+def test_live_save_is_kept_on_a_file_system_without_locks(tmp_path, monkeypatch):
+    monkeypatch.setattr(fcntl, "flock", mock.Mock(side_effect=OSError(errno.ENOTSUP, "Not supported")))
+    team = disks.Team(alone=True)
+    with transaction.saving(team, tmp_path) as live:
+        (live.folder / "other").write_text("kept")
+        save(team, tmp_path, "new")
+    assert visible(tmp_path)["other"] == "kept"
+
+
+def test_macos_empties_the_drives_cache_before_the_mark_and_before_the_old_files_go(tmp_path, monkeypatch):
+    team, moments = disks.Team(alone=True), []
+    save(team, tmp_path, "old")
+
+    def note(descriptor, command):
+        (staging,) = Staging.left_in(tmp_path)
+        moments.append((command, staging.is_complete, visible(tmp_path)["tag/common"]))
+
+    monkeypatch.setattr(fcntl, "F_FULLFSYNC", 51, raising=False)
+    monkeypatch.setattr(fcntl, "fcntl", note)
+    save(team, tmp_path, "new")
+    assert moments[:3] == [(51, False, "old"), (51, True, "old"), (51, True, "new")]
+
+
+def test_attribute_files_of_macos_are_no_part_of_a_checkpoint(tmp_path):
+    (tmp_path / "tag").mkdir()
+    for name in ("._tag", "tag/rank0", "tag/._rank0", "tag/._own"):
+        (tmp_path / name).touch()
+    assert files_in(tmp_path) == ["tag/._own", "tag/rank0"]
