@@ -41,7 +41,8 @@ def examine(env: Mapping[str, str]) -> Iterator[Finding]:
     detail = ", ".join(f"{each} at {each.address}" for each in links) or "none but loopback"
     yield Finding("interfaces", "ok", detail, data={each.name: dataclasses.asdict(each) for each in links})
     if macos.firewall_is_on():
-        python = os.path.realpath(sys.executable)
+        # With Homebrew's and python.org's builds, sys.executable only starts the binary that listens.
+        python = psutil.Process().exe()
         yield Finding(
             "firewall",
             "warning",

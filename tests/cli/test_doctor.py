@@ -124,3 +124,12 @@ def test_sudo_commands_are_printed_and_not_run(monkeypatch, capsys):
     assert [command[1:] for command in commands if command[0] in ("sudo", macos.FIREWALL)] == [
         ("--getglobalstate",)
     ]
+
+
+def test_firewall_remedy_names_the_binary_that_runs(monkeypatch):
+    binary = "/Library/Frameworks/Python.framework/Resources/Python.app/Contents/MacOS/Python"
+    monkeypatch.setattr(checkup.psutil.Process, "exe", lambda _: binary)
+    monkeypatch.setattr(macos, "firewall_is_on", lambda: True)
+    monkeypatch.setattr(checkup, "check_host_name", lambda name: checkup.Finding("host name", "ok", name))
+    finding = next(each for each in checkup.examine({}) if each.check == "firewall")
+    assert f'--unblockapp "{binary}"' in finding.remedy
