@@ -33,6 +33,10 @@ def _step_tensors(block: int) -> Sequence[Tensor]:
 
 
 class Adam(CheckedKernel):
+    # Not fp16: torch's Metal kernel rounds the second moment before it divides by it. For a gradient under
+    # 0.005 that leaves only eps, and the step is thousands of times too long.
+    DTYPES = (torch.float32, torch.bfloat16)
+
     def fast(self, dtype: torch.dtype, *args: Any) -> None:
         rows, options = args
         params, grads, exp_avgs, exp_avg_sqs = zip(*rows, strict=True)

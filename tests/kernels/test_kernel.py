@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from ds_mps.errors import DsMpsError
-from ds_mps.kernels import lion
+from ds_mps.kernels import adam, lion
 from ds_mps.kernels.checks import check_all
 from ds_mps.kernels.kernel import sample_values
 from ds_mps.kernels.shader import Shader, Sized
@@ -115,3 +115,22 @@ def test_a_bad_argument_is_refused_before_the_launch(shader, change, message):
 def test_a_scalar_type_that_torch_cannot_bind_is_refused(shader):
     with pytest.raises(DsMpsError, match="constant long&"):
         shader.launch("narrow", 1, out=torch.zeros(1, device="mps"), value=1)
+
+
+def adam_that_rounds_its_moments_first(params, grads, means, squares, _, steps, *, lr, eps, **options):
+    """What a Mac's fused kernel does. The emulator's is the CPU's, which rounds last."""
+    beta1, beta2, step = options["beta1"], options["beta2"], steps[0].item()
+    for param, grad, mean, square in zip(params, grads, means, squares, strict=True):
+        mean.copy_(mean.float().lerp(grad.float(), 1 - beta1))
+        square.copy_(square.float().lerp(grad.float() ** 2, 1 - beta2))
+        denominator = (square.float() / (1 - beta2**step)).sqrt() + eps
+        param.sub_((lr / (1 - beta1**step) * mean.float() / denominator).to(param.dtype))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_adams_first_step_on_a_small_gradient_is_the_learning_rate(monkeypatch, dtype):
+    monkeypatch.setattr(torch, "_fused_adamw_", adam_that_rounds_its_moments_first)
+    monkeypatch.setattr(adam.Adam, "problem", lambda self, dtype: None)  # The samples do not show it.
+    row = [torch.full([4], value, dtype=dtype).to("mps") for value in (0, 1e-3, 0, 0)]
+    adam.Adam()([row], adam.AdamOptions(0.01, 0.9, 0.999, 1e-8, 0, step=1, decoupled=True))
+    assert row[0].tolist() == pytest.approx([-0.01] * 4, rel=0.02)  # A few roundings to bf16.

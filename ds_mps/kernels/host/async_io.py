@@ -1,5 +1,6 @@
 """The `async_io` op: DeepSpeed's `aio_handle`, on a thread pool over positional reads and writes."""
 
+import mmap
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -130,7 +131,8 @@ class AioHandle:
             if request.must_follow(earlier):
                 earlier.join()
         share = max(self._block_size, -(-len(request.in_file) // self._threads))
-        request.start(self._pool, -(-share // uncached.BLOCK) * uncached.BLOCK)
+        # macOS sends a write through the cache after all unless it starts on a page, which is 16 KiB there.
+        request.start(self._pool, -(-share // mmap.PAGESIZE) * mmap.PAGESIZE)
         self._pending.append((request, validate))
         return 0 if in_background else self.wait()
 

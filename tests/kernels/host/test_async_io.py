@@ -1,6 +1,7 @@
 import contextlib
 import errno
 import fcntl
+import mmap
 import os
 import re
 import resource
@@ -197,3 +198,11 @@ def test_every_handle_knows_views_of_swap_buffers_and_nothing_else(handle):
 def test_a_bad_setting_is_named(settings):
     with pytest.raises(ConfigError, match=next(iter(settings))):
         async_io.aio_handle(**settings)
+
+
+def test_each_threads_piece_starts_on_one_of_a_macs_pages(handle, tmp_path, monkeypatch):
+    page, offsets = 16384, []
+    monkeypatch.setattr(mmap, "PAGESIZE", page)
+    monkeypatch.setattr(uncached, "write_all", lambda descriptor, memory, offset: offsets.append(offset))
+    handle.sync_pwrite(swap_buffer(handle, 5 * page), tmp_path / "t")
+    assert sorted(offsets) == [0, 2 * page, 4 * page]
