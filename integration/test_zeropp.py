@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import nn
 
 from ds_mps.comm.activity import totals
-from integration.offload.support import engine_for
+from integration.offload.support import engine_for, needs_deepspeed_0_20
 from tests.support.training import mean_over_ranks
 
 CONFIG = Path(__file__).parents[1] / "configs/deepspeed/zeropp.json"
@@ -72,6 +72,7 @@ def train(settings, steps=20, model_class=NextByte, zero_init=False):
 BF16 = {"fp16": {"enabled": False}, "bf16": {"enabled": True}}
 
 
+@needs_deepspeed_0_20
 @pytest.mark.parametrize(
     ("world", "hpz", "changes"),
     [
@@ -92,11 +93,13 @@ def test_sends_at_most_60_percent_and_keeps_the_loss_within_2(ranks, world, hpz,
     assert (sent <= 0.6 * plain_bytes, gap <= 0.02, skipped) == (True, True, 0)
 
 
+@needs_deepspeed_0_20
 def test_one_rank_trains(ranks):
     [(plain, _, _)], [(losses, _, _)] = (ranks(1).run(train, config(zero), 5) for zero in (UNQUANTIZED, {}))
     assert losses == pytest.approx(plain, rel=0.02)
 
 
+@needs_deepspeed_0_20
 @pytest.mark.parametrize(
     ("zero", "model_class"),
     [
@@ -109,6 +112,13 @@ def test_works_under_zero_init_with(ranks, zero, model_class):
     plain, quantized = (
         ranks(2).run(train, config(z), 5, model_class, True)[0][0] for z in (UNQUANTIZED, zero)
     )
+    assert quantized == pytest.approx(plain, rel=0.02)
+
+
+def test_gradients_alone_can_be_quantized(ranks):
+    only_gradients = {"zero_quantized_weights": False, "zero_hpz_partition_size": 2}
+    plain, quantized = (ranks(2).run(train, config(z), 5)[0][0] for z in (UNQUANTIZED, only_gradients))
+    assert quantized != plain
     assert quantized == pytest.approx(plain, rel=0.02)
 
 
