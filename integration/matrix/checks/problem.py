@@ -17,7 +17,7 @@ PRECISION = {
     "fp16": {"fp16": {"enabled": True, "initial_scale_power": 8}},
 }
 # In fp32 only the order of sums differs. In 16 bits, rounding moves a loss near 1 by up to about one unit in
-# its last place. Gradients that are wrong by a factor of two move it by 0.03.
+# its last place. test_support_table.py shows that each catches gradients wrong by a factor of two.
 TOLERANCE = {"fp32": 1e-5, "bf16": 2**-7, "fp16": 2**-10}
 
 
