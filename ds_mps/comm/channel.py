@@ -17,10 +17,10 @@ from ds_mps.comm import activity
 from ds_mps.comm.call import Call
 from ds_mps.comm.handle import Handle
 from ds_mps.comm.point_to_point import Transfer
-from ds_mps.comm.shortcut import Shortcut
+from ds_mps.comm.shortcut import Shortcut, Shortcuts
 from ds_mps.comm.wire import DisagreementError, Wire, never_free
 from ds_mps.errors import CollectiveError
-from ds_mps.transfer.host_view import host_address, zero_copy_works
+from ds_mps.transfer.host_view import host_storage, zero_copy_works
 
 # Past this many open sends and receives, the oldest are checked for having been abandoned.
 _OPEN_TRANSFERS = 64
@@ -50,7 +50,7 @@ class Channel:
         self.recorded: list[Handle] | None = None  # Set while a coalescing manager is open.
         with torch.inference_mode(False):  # Its frames are written in either mode.
             self.wire = Wire(backend, me, global_ranks)
-        self.shortcuts: dict[tuple[Any, ...], Shortcut] = {}
+        self.shortcuts = Shortcuts(self.wire, me)
         self._lock = threading.RLock()
         self._jobs: deque[tuple[Job, Handle]] = deque()
         self._transfers: list[tuple[Transfer, Handle]] = []
@@ -75,18 +75,15 @@ class Channel:
     def run_shortcut(self, shortcut: Shortcut, source: torch.Tensor, target: torch.Tensor) -> bool:
         """False, with nothing done, unless the host can reach both tensors in place right now."""
         with self._lock:
-            if self._jobs or self._transfers or not (source.is_mps and target.is_mps and zero_copy_works()):
-                return False
-            if not (source.is_contiguous() and target.is_contiguous()):
+            if self._jobs or self._transfers or not (zero_copy_works() and shortcut.accepts(source, target)):
                 return False
             torch.mps.synchronize()
-            source_address = host_address(source)
-            target_address = source_address if target is source else host_address(target)
-            if not (source_address and target_address):
+            read = host_storage(source)
+            written = read if target is source else host_storage(target)
+            if read is None or written is None:
                 return False
-            shortcut.aim_at(source_address, target_address)
             started = time.perf_counter()
-            self._communicate(shortcut)
+            self._communicate(shortcut, (read, source.storage_offset()), (written, target.storage_offset()))
         activity.totals.seconds_blocked += time.perf_counter() - started
         return True
 
@@ -123,7 +120,7 @@ class Channel:
             self.recorded.append(handle)
         return handle
 
-    def _communicate(self, call: Call | Shortcut) -> None:
+    def _communicate(self, call: Call | Shortcut, *places: Any) -> None:
         if self._broken:
             raise CollectiveError(
                 f"Cannot run {call.name}: this process group broke earlier ({self._broken}). "
@@ -132,7 +129,7 @@ class Channel:
         activity.totals.collectives += 1
         activity.tell(call.name, True)
         try:
-            call.run(self.wire)
+            call.run(self.wire, *places)
         except DisagreementError:
             raise
         except BaseException as error:

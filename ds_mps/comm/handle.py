@@ -148,3 +148,7 @@ def finished_work(results: list[torch.Tensor]) -> Work:
     """A handle that lives wholly in C++, for a call that is already done."""
     bindings: Any = torch._C._distributed_c10d
     return bindings._create_work_from_future(_completed(results))
+
+
+# Blocking calls share one handle; torch only waits on it.
+DONE = finished_work([])

@@ -11,7 +11,7 @@ from torch.distributed import ProcessGroup, Work
 from ds_mps.comm import activity, algorithms, groups, point_to_point, shortcut, table
 from ds_mps.comm.call import Call
 from ds_mps.comm.channel import Channel
-from ds_mps.comm.handle import finished_work
+from ds_mps.comm.handle import DONE, finished_work
 from ds_mps.comm.reductions import reduction_for
 from ds_mps.comm.region import Region
 from ds_mps.errors import CollectiveError
@@ -19,9 +19,7 @@ from ds_mps.transfer.decorator import mps_compatible
 
 Kernel = Callable[..., Any]
 _CPU_KEY = torch.DispatchKeySet(torch.DispatchKey.CPU)
-# Blocking calls share one handle; torch only waits on it.
-_DONE = finished_work([]).boxed()
-_SHORTCUTS_KEPT = 64
+_DONE = DONE.boxed()
 _announce = functools.cache(groups.announce)
 
 
@@ -29,6 +27,7 @@ class _Operator:
     """Binds arguments by name from the live schema, which differs between torch versions."""
 
     def __init__(self, name: str) -> None:
+        self.name = name
         self.overload = getattr(torch.ops.c10d, name).default
         schema = self.overload._schema
         self._names = [argument.name for argument in schema.arguments]
@@ -79,37 +78,8 @@ def _plan(entry: table.Collective, bound: dict[str, Any], channel: Channel) -> l
     return plans
 
 
-def _signature(
-    name: str, bound: dict[str, Any], source: torch.Tensor, target: torch.Tensor
-) -> tuple[Any, ...]:
-    """All that the plan of a call on single tensors depends on, if it can have a shortcut at all."""
-    op = bound["reduce_op"].op() if "reduce_op" in bound else None
-    return name, op, bound.get("root_rank"), source.dtype, target.dtype, source.numel(), target.numel()
-
-
 def _collective(operator: _Operator, entry: table.Collective) -> Kernel:
     name = entry.algorithm.__name__
-
-    def start(bound: dict[str, Any], channel: Channel) -> Any:
-        signature = None
-        if not bound["async_op"] and channel.ranks > 1 and (tensors := entry.single_tensors(bound)):
-            signature = _signature(name, bound, *tensors)
-            known = channel.shortcuts.get(signature)
-            if known and channel.run_shortcut(known, *tensors):
-                return _DONE
-        _announce()
-        try:
-            call = Call(name, _plan(entry, bound, channel), channel.me)
-        except ValueError as error:
-            raise _bad_arguments(name, error) from None
-        if bound["async_op"] and channel.ranks > 1:
-            return channel.submit(call, _flattened(bound[entry.writes[0]]), None).boxed()
-        channel.run_now(call)
-        if signature and signature not in channel.shortcuts and shortcut.fits(call):
-            if len(channel.shortcuts) >= _SHORTCUTS_KEPT:
-                channel.shortcuts.clear()
-            channel.shortcuts[signature] = shortcut.Shortcut(call, channel.wire, channel.me)
-        return finished_work(_flattened(bound[entry.writes[0]])).boxed() if bound["async_op"] else _DONE
 
     def kernel(*args: Any) -> Any:
         bound = operator.bind(args)
@@ -117,8 +87,20 @@ def _collective(operator: _Operator, entry: table.Collective) -> Kernel:
         channel = groups.channel_of(group)
         if channel is None:
             return operator.on_other_backend(group, args)
-        work = start(bound, channel)
-        return (bound[entry.writes[0]], work) if operator.returns_outputs else work
+        _announce()
+        try:
+            call = Call(name, _plan(entry, bound, channel), channel.me)
+        except ValueError as error:
+            raise _bad_arguments(name, error) from None
+        outputs = bound[entry.writes[0]]
+        if bound["async_op"] and channel.ranks > 1:
+            work = channel.submit(call, _flattened(outputs), None).boxed()
+        else:
+            channel.run_now(call)
+            work = finished_work(_flattened(outputs)).boxed() if bound["async_op"] else _DONE
+            if channel.ranks > 1 and operator.name in shortcut.OPERATORS:
+                channel.shortcuts.remember(call)
+        return (outputs, work) if operator.returns_outputs else work
 
     return kernel
 

@@ -36,13 +36,6 @@ class Collective(NamedTuple):
     reads: tuple[str, Callable[[Any], list[Any]]] | None = None  # None: it works in place.
     options: tuple[str, ...] = ()
 
-    def single_tensors(self, bound: dict[str, Any]) -> tuple[Any, Any] | None:
-        """The call's input and output, if it has just one of each."""
-        target = bound[self.writes[0]]
-        if self.reads is None:
-            return (target[0], target[0]) if len(target) == 1 else None
-        return None if type(target) is list else (bound[self.reads[0]], target)
-
 
 _OP, _ROOT = "reduce_op", "root_rank"
 COLLECTIVES = {

@@ -21,15 +21,15 @@ from ds_mps.errors import CollectiveError
 from ds_mps.transfer.layout import HOST, empty
 
 RESERVED_TAGS = range(0x7F00_0000, 0x8000_0000)
-_FRAME_TAG, _PAYLOAD_TAG = RESERVED_TAGS[:2]
+_FRAME_TAG, PAYLOAD_TAG = RESERVED_TAGS[:2]
 _HEADER_BYTES = 128
 _SHARED_BYTES = agreement.SHARED.size
 # A payload up to this size rides in the frame, and the collective takes a single exchange.
 INLINE_BYTES = 4096
 FRAME_BYTES = _HEADER_BYTES + INLINE_BYTES
-CHUNK_BYTES = 2**20
+CHUNK_BYTES = 2**19
 # Chunks under way at once, in each direction: enough to keep the link busy while we reduce.
-_CHUNKS_IN_FLIGHT = 8
+_CHUNKS_IN_FLIGHT = 16
 _spare_chunks: list[torch.Tensor] = []
 
 
@@ -214,13 +214,13 @@ class Wire:
                 buffer = None if reduction else region.window(first + start, size)
                 if buffer is None:
                     buffer = arrived[peer] = _borrow(dtype, size, borrowed)
-                works.append(self.backend.recv([buffer], peer, _PAYLOAD_TAG))
+                works.append(self.backend.recv([buffer], peer, PAYLOAD_TAG))
         last_part, message = None, []
         for peer, part in outgoing:
             if start < part[2]:
                 if part is not last_part:
                     last_part, message = part, [_readable(_slice(part, start, chunk), dtype, borrowed)]
-                works.append(self.backend.send(message, peer, _PAYLOAD_TAG))
+                works.append(self.backend.send(message, peer, PAYLOAD_TAG))
                 totals.bytes_sent += message[0].nbytes
         return works, arrived, borrowed
 

@@ -22,9 +22,11 @@ def gloo_takes_mps(c10d: ModuleType) -> None:
 
 
 def _register_kernels() -> None:
-    from ds_mps.comm import kernels
+    from ds_mps.comm import groups, kernels
+    from ds_mps.hooks import torch_shortcuts
 
     kernels.register()
+    torch_shortcuts.use(groups.replay)
 
 
 def _as_gloo(arguments: dict[str, Any], options_name: str) -> None:

@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from ds_mps.comm import algorithms, groups, shortcut, table, wire
+from ds_mps.comm import algorithms, channel, groups, table, wire
 from tests.comm.cases import OPERATORS, SHAPES, Case
 
 
@@ -31,11 +31,13 @@ def run_cases(seeds, mixed_paths=False, shapes=SHAPES):
     warnings.simplefilter("ignore", FutureWarning)
     if mixed_paths:
         os.environ["DS_MPS_ZERO_COPY"] = str(dist.get_rank() % 2)
-    transport = groups.channel_of(dist.group.WORLD).wire
+    world = groups.channel_of(dist.group.WORLD)
+    transport = world.wire
     recorder = RecordingBackend(transport.backend)
     with (
         mock.patch.object(transport, "backend", recorder),
         # Lowered, so that the small shapes here reach the algorithms for large ones.
+        mock.patch.object(world.shortcuts, "known", {}),
         mock.patch.multiple(algorithms, _PAIR_ONE_STEP_BYTES=2**16, _REDUCE_SLAB_BYTES=2**17),
     ):
         for seed in seeds:
@@ -67,17 +69,25 @@ def test_ranks_on_different_staging_paths_agree(ranks):
     assert_lengths_match(ranks(3).run(run_cases, range(6 * len(OPERATORS)), mixed_paths=True))
 
 
-def run_small_cases_twice(seeds):
-    """A small blocking call takes the shortcut the second time, on the ranks whose layout allows it."""
-    with mock.patch.object(shortcut.Shortcut, "run", autospec=True, side_effect=shortcut.Shortcut.run) as run:
-        run_cases([seed for seed in seeds for _ in range(2)], shapes=[(), (7,), (3, 5), (512,)])
-    return {call.args[0].name for call in run.call_args_list}
+def run_cases_twice(shapes):
+    """A blocking call takes a shortcut the second time, on the ranks whose layout allows it."""
+    replayable = ("all_reduce", "all_gather_into", "all_gather_aliased", "reduce_scatter_")
+    count = len(OPERATORS)
+    seeds = [seed for seed in range(20 * count) if OPERATORS[seed % count].__name__.startswith(replayable)]
+    run = channel.Channel._communicate
+    with mock.patch.object(channel.Channel, "_communicate", autospec=True, side_effect=run) as spy:
+        lengths = run_cases([seed for seed in seeds for _ in range(2)], shapes=shapes)
+    return lengths, {call.args[1].name for call in spy.call_args_list if len(call.args) > 2}
 
 
+@pytest.mark.parametrize(
+    "shapes", [[(), (3, 5), (512,)], [(5000,), (5000,), (140_001,)]], ids=["frames", "chunks"]
+)
 @pytest.mark.parametrize("size", [2, 3])
-def test_repeated_small_collectives(ranks, size):
-    taken = set().union(*ranks(size).run(run_small_cases_twice, range(12 * len(OPERATORS))))
-    assert taken == {"all_reduce", "reduce", "broadcast", "all_gather_into_tensor", "reduce_scatter_tensor"}
+def test_repeated_collectives(ranks, size, shapes):
+    lengths, replayed = zip(*ranks(size).run(run_cases_twice, shapes), strict=True)
+    assert_lengths_match(lengths)
+    assert set().union(*replayed) == {"all_reduce", "all_gather_into_tensor", "reduce_scatter_tensor"}
 
 
 def test_the_table_knows_every_c10d_operator():
