@@ -77,18 +77,22 @@ def train(task: Task, settings: dict[str, Any], seed: int, pretrained: Path) -> 
     return curve
 
 
-def train_all(contenders: dict[str, Any], seed: int, folder: str) -> list[dict[str, Curve]]:
+def train_all(contenders: dict[str, Any], seed: int, pretrained: str, first: int) -> list[dict[str, Curve]]:
     """On each rank."""
-    pretrained = Path(folder, "pretrained.pt")
-    return [{name: train(task, how, seed, pretrained) for name, how in contenders.items()} for task in TASKS]
+    return [
+        {name: train(task, how, seed, Path(pretrained)) for name, how in contenders.items()}
+        for task in TASKS[first:]
+    ]
 
 
-def plot(results: list[dict[str, Curve]], path: Path) -> None:
+def plot(tasks: list[Task], results: list[dict[str, Curve]], path: Path) -> None:
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(10, 4), layout="constrained")
     figure.suptitle(f"Two workers on {two_hosts.RATES[RATE]}, with an emulated device on Linux")
-    for axes, task, curves in zip(figure.subplots(1, len(TASKS)), TASKS, results, strict=True):
+    for axes, task, curves in zip(
+        figure.subplots(1, len(tasks), squeeze=False)[0], tasks, results, strict=True
+    ):
         for (name, curve), marker in zip(curves.items(), "os^x", strict=True):
             axes.plot(
                 *zip(*curve, strict=True), marker=marker, markersize=4, label=f"{name}: {curve[-1][1]:.3f}"
@@ -104,12 +108,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--plot", type=Path, default=ROOT / "docs/diloco-loss.png")
+    parser.add_argument("--pretrained", type=Path, help="keep the model here; if it exists, only fine-tune")
     args = parser.parse_args()
+    first = int(bool(args.pretrained and args.pretrained.exists()))
     with tempfile.TemporaryDirectory() as folder:
+        pretrained = str((args.pretrained or Path(folder, "pretrained.pt")).resolve())
         pairs, lone = (
             two_hosts.run(
                 "benchmarks.real_text:train_all",
-                {"contenders": contenders, "seed": args.seed, "folder": folder},
+                {"contenders": contenders, "seed": args.seed, "pretrained": pretrained, "first": first},
                 ranks=ranks,
                 rate=RATE,
             )
@@ -117,12 +124,12 @@ def main() -> None:
         )
     results = [two | one for two, one in zip(pairs, lone, strict=True)]
     rows = []
-    for task, curves in zip(TASKS, results, strict=True):
+    for task, curves in zip(TASKS[first:], results, strict=True):
         for name, curve in curves.items():
             (seconds, loss), reference = curve[-1], curves[SYNCHRONOUS][-1][1]
             rows.append([task.title, name, f"{loss:.3f}", f"{loss / reference - 1:+.1%}", f"{seconds:.0f}"])
     two_hosts.print_table(["Task", "Training", "Held-out loss", "Against synchronous", "Seconds"], rows)
-    plot(results, args.plot)
+    plot(TASKS[first:], results, args.plot)
 
 
 if __name__ == "__main__":
