@@ -42,7 +42,7 @@ def slow_forward(model):
 
 def wall_clock_breakdown(case):
     settings = problem.config(case, accumulation=1, wall_clock_breakdown=True, steps_per_print=1)
-    with problem.engine_for(settings) as engine, slow_forward(engine.module), printed() as text:
+    with problem.engine_for(settings) as engine, slow_forward(engine.module.layers), printed() as text:
         start = time.perf_counter()
         problem.assert_trains_as_plain(case, engine)
         elapsed = time.perf_counter() - start
