@@ -8,17 +8,30 @@ import psutil
 from ds_mps.errors import ConfigError
 
 
-def interface_towards(host: str, *, is_own: bool) -> str:
-    """`is_own` says that this is the first Mac, so that `host` must be one of its addresses."""
-    owners = {
+def _owners() -> dict[str, str]:
+    return {
         entry.address: name
         for name, entries in psutil.net_if_addrs().items()
         for entry in entries
         if entry.family == socket.AF_INET
     }
+
+
+def address_of(interface: str) -> str | None:
+    return next((address for address, name in _owners().items() if name == interface), None)
+
+
+def is_on_this_mac(address: str) -> bool:
+    """Loopback does not count, since it says nothing about which Mac this is."""
+    return address in _owners() and not ipaddress.ip_address(address).is_loopback
+
+
+def interface_towards(host: str, *, is_own: bool) -> str:
+    """`is_own` says that this is the first Mac, so that `host` must be one of its addresses."""
+    owners = _owners()
     try:
         address = socket.gethostbyname(host)
-        local = address if is_own else _source_address(address)
+        local = address if is_own or address in owners else _source_address(address, owners)
     except (OSError, UnicodeError) as error:
         raise ConfigError(
             f"Cannot find the first Mac at {host!r}: {error}. Check the cable, and give its IPv4 address."
@@ -36,7 +49,17 @@ def interface_towards(host: str, *, is_own: bool) -> str:
     return owners[local]
 
 
-def _source_address(address: str) -> str:
+def _source_address(address: str, owners: dict[str, str]) -> str:
+    if ipaddress.ip_address(address).is_link_local:
+        # Until a 169.254 peer has answered, macOS routes it through the primary interface, often Wi-Fi.
+        links = [own for own in owners if ipaddress.ip_address(own).is_link_local]
+        if len(links) > 1:
+            raise ConfigError(
+                f"{address} could be on any of {', '.join(owners[own] for own in links)}. "
+                "Set GLOO_SOCKET_IFNAME to the interface that leads to the first Mac."
+            )
+        if links:
+            return links[0]
     with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
         probe.connect((address, 9))  # Consults the routing table, and sends nothing.
         return probe.getsockname()[0]

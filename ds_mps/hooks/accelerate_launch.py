@@ -57,8 +57,10 @@ def _supply_defaults(args: Any, config: Any) -> None:
 
 
 def _adapt(args: Any) -> None:
-    if args.cpu or args.use_cpu:
-        if args.num_processes > 1 and args.num_machines == 1 and not args.mpirun_hostfile:
+    # Accelerate's launchers for several ranks ignore a config's use_cpu.
+    distributed = args.multi_gpu or args.use_deepspeed or args.use_fsdp or args.use_megatron_lm
+    if args.cpu or (args.use_cpu and not distributed):
+        if args.num_processes > 1 and not args.mpirun_hostfile:
             warn_once(
                 f"On the CPU, Accelerate starts one process and not {args.num_processes}. "
                 "For several, run the script with torchrun and ACCELERATE_USE_CPU=1."
@@ -101,6 +103,7 @@ def _prepare_to_meet(args: Any) -> None:
 
     if args.rdzv_backend != "static":  # The ranks are dealt out at the rendezvous.
         args.machine_rank = args.machine_rank or 0
+        args.same_network = False  # Or torchrun is given no endpoint, and each Mac waits at its own.
     if args.machine_rank not in range(args.num_machines):
         raise ConfigError(
             f"machine_rank is {args.machine_rank}, but each of the {args.num_machines} Macs needs its own, "
@@ -115,6 +118,17 @@ def _prepare_to_meet(args: Any) -> None:
     if "GLOO_SOCKET_IFNAME" not in os.environ:
         is_first = args.machine_rank == 0 and args.rdzv_backend == "static"
         os.environ["GLOO_SOCKET_IFNAME"] = interface_towards(args.main_process_ip, is_own=is_first)
+    if args.rdzv_backend == "c10d":
+        _meet_by_address(args)
+
+
+def _meet_by_address(args: Any) -> None:
+    """This rendezvous goes by the host name, to advertise a Mac and to tell whether it is the first."""
+    from ds_mps.cluster.route import address_of, is_on_this_mac
+
+    args.local_addr = address_of(os.environ["GLOO_SOCKET_IFNAME"].partition(",")[0])
+    if is_on_this_mac(args.main_process_ip) and "is_host" not in args.rdzv_conf:
+        args.rdzv_conf = ",".join(filter(None, [args.rdzv_conf, "is_host=1"]))
 
 
 @patch(

@@ -24,7 +24,7 @@ def plan(monkeypatch, tmp_path):
 
     def torchrun(args):
         ranks = int(args.nproc_per_node), int(getattr(args, "nnodes", 1))
-        started.append(SimpleNamespace(ranks=ranks, env=dict(os.environ)))
+        started.append(SimpleNamespace(ranks=ranks, env=dict(os.environ), args=args))
 
     def command(words, env, quiet):
         started.append(SimpleNamespace(ranks=(1, 1), env=env, command=words))
@@ -79,6 +79,11 @@ def test_cpu_stays_the_cpu(plan, warnings_given):
     assert "one process and not 2" in warnings_given()[0]
 
 
+def test_lone_cpu_processes_on_two_macs_are_explained(plan, warnings_given):
+    plan(f"{TWO_MACS} --machine_rank=0 --cpu")
+    assert "one process and not 2" in warnings_given()[0]
+
+
 def test_gpu_ids_are_explained(plan, warnings_given):
     assert plan("--gpu_ids=0,1").ranks == (1, 1)
     (line,) = warnings_given()
@@ -92,6 +97,7 @@ def test_gpu_ids_are_explained(plan, warnings_given):
         ("", {"distributed_type": "NO", "mixed_precision": "fp8"}, "fp8 cannot work"),
         ("--use_megatron_lm", {}, "Megatron-LM cannot work"),
         ("", {"distributed_type": "MEGATRON_LM", "num_processes": 2}, "Megatron-LM cannot work"),
+        ("--use_fsdp", {"distributed_type": "NO", "use_cpu": True}, "Set fsdp_version to 2"),
         ("--tpu", {}, "TPU launch cannot work"),
         ("--dynamo_backend=cudagraphs", {}, "cudagraphs cannot work"),
         ("--use_fsdp", {}, "Set fsdp_version to 2"),
@@ -118,6 +124,40 @@ def test_gloo_takes_the_link_to_the_first_mac(plan, monkeypatch, machine):
     assert plan(flags).env["GLOO_SOCKET_IFNAME"] == LOOPBACK
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "bridge0")
     assert plan(flags).env["GLOO_SOCKET_IFNAME"] == "bridge0"
+
+
+def give_addresses(monkeypatch, **addresses):
+    found = {name: [SimpleNamespace(family=socket.AF_INET, address=own)] for name, own in addresses.items()}
+    monkeypatch.setattr(psutil, "net_if_addrs", lambda: found)
+    # As macOS answers for a self-assigned address that it has not yet heard from.
+    probe = mock.MagicMock()
+    probe.return_value.__enter__.return_value.getsockname.return_value = (addresses["en0"], 29500)
+    monkeypatch.setattr(socket, "socket", probe)
+    monkeypatch.setattr("accelerate.utils.launch.is_port_in_use", lambda port: False)
+
+
+OVER_THUNDERBOLT = "--num_machines=2 --main_process_ip=169.254.7.21"
+
+
+def test_a_self_assigned_address_is_not_sought_over_wifi(plan, monkeypatch):
+    give_addresses(monkeypatch, en0="192.168.1.5", bridge0="169.254.9.9")
+    assert plan(f"{OVER_THUNDERBOLT} --machine_rank=1").env["GLOO_SOCKET_IFNAME"] == "bridge0"
+    give_addresses(monkeypatch, en0="192.168.1.5", bridge0="169.254.9.9", en7="169.254.3.3")
+    with pytest.raises(SystemExit, match=r"any of bridge0, en7\. Set GLOO_SOCKET_IFNAME"):
+        plan(f"{OVER_THUNDERBOLT} --machine_rank=1")
+
+
+@pytest.mark.parametrize(("own", "is_host"), [("169.254.7.21", "1"), ("169.254.9.9", None)])
+def test_the_c10d_rendezvous_needs_no_host_name(plan, monkeypatch, own, is_host):
+    from torch.distributed import run as torchrun
+
+    give_addresses(monkeypatch, en0="192.168.1.5", bridge0=own)
+    args = plan(f"{OVER_THUNDERBOLT} --rdzv_backend=c10d --same_network").args
+    args = launch._filter_args(args, torchrun.get_args_parser(), ["train.py"])
+    with mock.patch.dict(os.environ):
+        config, *_ = torchrun.config_from_args(args)
+    assert config.rdzv_endpoint.startswith("169.254.7.21:")
+    assert (config.local_addr, config.rdzv_configs.get("is_host")) == (own, is_host)
 
 
 def test_the_first_mac_must_own_the_address(plan, monkeypatch):
