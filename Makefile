@@ -4,10 +4,15 @@
 
 PYTHON ?= python3
 TORCH ?= 2.13.0
+# More requirements for a new environment: make matrix VENV=.venv-old WITH=deepspeed==0.19.9
+WITH ?=
 VENV ?= $(if $(filter 2.13.0,$(TORCH)),.venv,.venv-$(TORCH))
 BIN := $(VENV)/bin
 # Linux has no mps device, so there everything runs under the emulator, which says so.
 ON_MPS := $(if $(filter Darwin,$(shell uname -s)),,$(BIN)/ds-mps emulate --)
+
+# Launching is mostly one process importing libraries, so a second test worker fills the idle core.
+WORKERS ?= -n 2 --dist loadfile
 
 .PHONY: demo test lint matrix
 
@@ -15,7 +20,7 @@ demo: $(VENV)/.examples
 	DS_ACCELERATOR=mps $(ON_MPS) $(BIN)/deepspeed examples/train.py $(ARGS)
 
 test: lint
-	$(ON_MPS) $(BIN)/pytest -m "not slow" $(ARGS)
+	$(ON_MPS) $(BIN)/pytest -m "not slow" $(WORKERS) $(ARGS)
 
 matrix: $(VENV)/.dev
 	$(ON_MPS) $(BIN)/pytest --write-support-table $(ARGS)
@@ -33,5 +38,5 @@ $(BIN)/python:
 # torch goes first, so that no other package picks its version.
 $(VENV)/.examples $(VENV)/.dev: $(VENV)/.%: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet "torch==$(TORCH)"
-	$(BIN)/python -m pip install --quiet --editable ".[$*]" "torch==$(TORCH)"
+	$(BIN)/python -m pip install --quiet --editable ".[$*]" "torch==$(TORCH)" $(WITH)
 	touch $@

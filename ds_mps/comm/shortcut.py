@@ -127,7 +127,7 @@ class _InChunks:
         return self._in_place or source.untyped_storage() is not target.untyped_storage()
 
     def _window(self, place: Place, start: int, size: int) -> torch.Tensor:
-        return empty(0, dtype=self._dtype, device=HOST).set_(place[0], place[1] + start, (size,))
+        return empty(0, dtype=self._dtype, device=HOST).set_(place[0], place[1] + start, (size,), (1,))
 
     def run(self, wire: Wire, source: Place, target: Place) -> None:
         wire.agree(self._fields)

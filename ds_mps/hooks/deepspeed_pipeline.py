@@ -30,7 +30,8 @@ def clip_by_the_norm_of_all_stages(original: Callable[..., None], engine: Any) -
         return original(engine)
     from deepspeed.runtime.utils import clip_grad_norm_
 
-    counted, copies = [], []
+    counted: list[Any] = []
+    copies: list[Any] = []
     for parameter in engine.module.parameters():
         if parameter.grad is not None:
             (copies if getattr(parameter, "ds_pipe_replicated", False) else counted).append(parameter)
