@@ -1,6 +1,5 @@
 """Accelerate's and Trainer's checkpoints. A folder for each rank stands in for each Mac's own disk."""
 
-import contextlib
 import os
 from unittest import mock
 
@@ -11,21 +10,9 @@ import torch.distributed as dist
 from ds_mps.cluster.checkpoints.manifest import CheckpointError
 from ds_mps.cluster.checkpoints.staging import Staging
 from tests.support import training
+from tests.support.huggingface import fresh_accelerate
 
 TWO_MACS = {"LOCAL_WORLD_SIZE": "1", "LOCAL_SIZE": "1"}
-
-
-@contextlib.contextmanager
-def fresh_accelerate():
-    from accelerate.state import AcceleratorState, GradientState
-    from transformers.integrations.deepspeed import unset_hf_deepspeed_config
-
-    try:
-        yield
-    finally:
-        AcceleratorState._reset_state(reset_partial_state=True)
-        GradientState._reset_state()
-        unset_hf_deepspeed_config()
 
 
 class Counter:
