@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from ds_mps.comm import advice
 from ds_mps.diloco import agreement, files
@@ -32,6 +33,12 @@ def _unwrapped(optimizer: Any) -> Any:
 
 def _updates(optimizer: Any) -> int:
     return sum(parameter._version for group in optimizer.param_groups for parameter in group["params"])
+
+
+def _mark_updated(optimizer: Any, *_: Any) -> None:
+    """A fused optimizer changes parameters without raising their versions."""
+    parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    torch.autograd.graph.increment_version([each for each in parameters if each.grad is not None])
 
 
 def _share_state_at_next_synchronous_step(optimizer: Any, device: torch.device) -> None:
@@ -119,6 +126,7 @@ class DiLoCo:
         ]
         with contextlib.ExitStack() as stack:
             stack.callback(worker.watch())
+            stack.enter_context(register_optimizer_step_post_hook(self._note_other_optimizer))
             for replicator in self._replicators:
                 stack.enter_context(replicator.no_sync())
                 replicator.require_forward_param_sync = False  # Or the first forward broadcasts buffers.
@@ -175,6 +183,10 @@ class DiLoCo:
             self._refuse_other_optimizers()
             self._worker.after_inner_step()
 
+    def _note_other_optimizer(self, optimizer: Any, *_: Any) -> None:
+        if self._bystanders and _unwrapped(optimizer) not in self._optimizers:
+            _mark_updated(optimizer)
+
     def _refuse_other_optimizers(self) -> None:
         for name, parameter, version in self._bystanders:
             if parameter._version != version and not any(parameter is own for own in self._worker.masters()):
@@ -205,6 +217,10 @@ def save_workers(folder: Path, optimizers: Sequence[Any]) -> None:
 def load_workers(folder: Path, optimizers: Sequence[Any]) -> None:
     """Load this worker's file now, or when the block is entered."""
     inner = [_unwrapped(optimizer) for optimizer in optimizers]
-    _to_resume.update({each: (folder, _updates(each)) for each in inner if each not in _running})
+    for optimizer in inner:
+        if optimizer not in _running:
+            if optimizer not in _to_resume:
+                optimizer.register_step_post_hook(_mark_updated)
+            _to_resume[optimizer] = folder, _updates(optimizer)
     for diloco in {_running[optimizer] for optimizer in inner if optimizer in _running}:
         diloco._load(folder)

@@ -74,6 +74,7 @@ class Worker:
         self.module, self.options = module, options
         self._optimizers, self._publish = optimizers, publish
         self._shows_merged = False
+        self._set_aside: dict[int, Tensor] = {}  # This rank's own masters, while the model shows the mean.
         self.restart()
 
     @property
@@ -90,6 +91,7 @@ class Worker:
 
     def restart(self) -> None:
         """Forget the outer state, because every rank has been given the same new weights."""
+        self._refuse_while_merged("Loading a checkpoint")
         self.rounds = 0
         self._momentum: dict[int, Tensor] = {}
         self._unsent: dict[int, Tensor] = {}
@@ -121,11 +123,12 @@ class Worker:
         return [master for group in groups for master in group["params"]]
 
     def before_inner_step(self) -> None:
-        if self._shows_merged:
-            raise ConfigError(
-                "An optimizer step inside DiLoCo's merged() would be undone. Leave the block first."
-            )
+        self._refuse_while_merged("An optimizer step")
         self._note_starts()
+
+    def _refuse_while_merged(self, action: str) -> None:
+        if self._shows_merged:
+            raise ConfigError(f"{action} inside DiLoCo's merged() would be undone. Leave the block first.")
 
     def _note_starts(self) -> None:
         # As late as this, so that weights loaded, or unfrozen, after the set-up count.
@@ -147,6 +150,7 @@ class Worker:
 
         This is no outer step: a whole round's momentum would overshoot after a part of one.
         """
+        self._refuse_while_merged("synchronize()")
         if self.workers > 1:
             self._note_starts()
             self._agree("merge the weights")
@@ -163,15 +167,16 @@ class Worker:
             return
         self._agree("merge the weights for a while")
         masters = self.masters()
-        own = {index: _copy(masters[index], HOST) for index in self._starts}
+        self._set_aside = {index: _copy(masters[index], HOST) for index in self._starts}
         self._shows_merged = True
         try:
             self._update(1.0, 0.0, keep_unsent=False)
             yield
         finally:
             self._shows_merged = False
-            for index, weights in own.items():
+            for index, weights in self._set_aside.items():
                 safe_copy_(masters[index], weights)
+            self._set_aside = {}
             self._publish()
 
     def merged_if_all_ask(self, caller: str) -> contextlib.AbstractContextManager[None]:
@@ -248,7 +253,9 @@ class Worker:
             "rounds": self.rounds,
             "steps": self.steps,
             "masters": {
-                i: master.detach() for i, master in masters if master.requires_grad or i in self._starts
+                i: self._set_aside.get(i, master.detach())
+                for i, master in masters
+                if master.requires_grad or i in self._starts
             },
             "buffers": dict(self.module.named_buffers()),
             "starts": dict(self._starts),
@@ -275,6 +282,7 @@ class Worker:
             )
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._refuse_while_merged("Loading a checkpoint")
         self.check_state(state)
         masters, buffers = self.masters(), dict(self.module.named_buffers())
         for index, saved in state["masters"].items():

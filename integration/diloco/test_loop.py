@@ -189,3 +189,20 @@ def mistakes():
 
 def test_mistakes_are_errors_on_every_rank_and_not_hangs(ranks):
     assert all(ranks(2).run(mistakes))
+
+
+def inside_merged():
+    model, optimizer = parts()
+    with DiLoCo(model, optimizer, every=50) as diloco:
+        train(model, [optimizer], range(2))
+        own = {index: master.cpu() for index, master in diloco.state_dict()["masters"].items()}
+        with diloco.merged():
+            state = diloco.state_dict()
+            torch.testing.assert_close(state["masters"], own, rtol=0, atol=0)
+            for action in (diloco.synchronize, lambda: diloco.load_state_dict(state)):
+                with pytest.raises(ConfigError, match="would be undone"):
+                    action()
+
+
+def test_inside_merged_the_state_is_the_workers_own_and_cannot_change(ranks):
+    ranks(2).run(inside_merged)

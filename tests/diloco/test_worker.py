@@ -6,12 +6,13 @@ from ds_mps.diloco import DiLoCo, files, loop
 from ds_mps.diloco.options import Options
 from ds_mps.diloco.worker import Worker
 from ds_mps.errors import ConfigError, DsMpsError
+from tests.support.huggingface import fresh_accelerate
 
 
-def parts(width=2):
+def parts(width=2, **options):
     model = nn.Linear(width, 1, bias=False, device="mps")
     nn.init.zeros_(model.weight)
-    return model, torch.optim.SGD(model.parameters(), 1.0)
+    return model, torch.optim.SGD(model.parameters(), 1.0, **options)
 
 
 def test_two_outer_steps_worked_by_hand():
@@ -30,11 +31,12 @@ def test_one_of_several_ranks_without_a_group_does_not_train_alone(monkeypatch):
         pass
 
 
+@pytest.mark.parametrize("fused", [False, True])
 @pytest.mark.parametrize(("steps_in_between", "expected"), [(0, 1), (2, 3)])
 def test_a_checkpoint_loaded_before_the_block_never_rewinds_later_training(
-    tmp_path, steps_in_between, expected
+    tmp_path, steps_in_between, expected, fused
 ):
-    model, optimizer = parts(1)
+    model, optimizer = parts(1, fused=fused)
     model.weight.grad = -torch.ones_like(model.weight)
     with DiLoCo(model, optimizer):
         optimizer.step()
@@ -44,6 +46,29 @@ def test_a_checkpoint_loaded_before_the_block_never_rewinds_later_training(
         optimizer.step()
     with DiLoCo(model, optimizer):
         assert model.weight.item() == expected
+
+
+def test_a_forgotten_fused_optimizer_is_an_error():
+    model = nn.Linear(1, 1, device="mps")
+    given, forgotten = (torch.optim.SGD([each], 1.0, fused=True) for each in model.parameters())
+    model(torch.ones(1, device="mps")).backward()
+    with pytest.raises(ConfigError, match="bias is being changed"), DiLoCo(model, given):
+        forgotten.step()
+        given.step()
+
+
+def test_a_later_save_without_diloco_drops_the_old_index(tmp_path):
+    from accelerate import Accelerator
+
+    model, optimizer = parts()
+    with fresh_accelerate():
+        accelerator = Accelerator()
+        model, optimizer = accelerator.prepare(model, optimizer)
+        with DiLoCo(model, optimizer):
+            accelerator.save_state(tmp_path)
+        assert (tmp_path / files.INDEX).exists()
+        accelerator.save_state(tmp_path)
+    assert not (tmp_path / files.INDEX).exists()
 
 
 def test_bad_arguments():

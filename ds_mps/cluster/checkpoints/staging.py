@@ -119,6 +119,10 @@ class Staging:
 
     def _superseded(self, names: list[str]) -> Iterator[str]:
         """The files of earlier saves under the same tags, such as shards copied here from another Mac."""
+        # Accelerate's saves have no manifest. A DiLoCo index left over would resume the older weights.
+        yield from (
+            str(path.with_name("diloco.json")) for path in map(Path, names) if path.name == "optimizer.bin"
+        )
         for tag in (Path(name).parent for name in names if Path(name).name == manifest.NAME):
             with contextlib.suppress(manifest.CheckpointError):
                 if old := manifest.read(self.destination / tag):
