@@ -25,7 +25,7 @@ class AdamOptions(NamedTuple):
     decoupled: bool
 
 
-@functools.lru_cache(maxsize=16)
+@functools.lru_cache(maxsize=2)
 def _step_tensors(block: int) -> Sequence[Tensor]:
     """torch wants the step as a device tensor. Making a block of them at once saves a launch per step."""
     steps = torch.arange(block * _STEP_BLOCK, (block + 1) * _STEP_BLOCK, device="cpu")

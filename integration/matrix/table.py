@@ -122,7 +122,11 @@ row("comms", "Comms logger", figures.comms_logger, "23", FP32)
 row("resume", "Save and resume, bit for bit", checkpoints.resumes_exactly, dtypes=FP32)
 row("resume_bf16", "Save and resume in bf16, bit for bit", checkpoints.resumes_exactly, dtypes=["bf16"])
 row("resume_fp16", "Save and resume in fp16, bit for bit", checkpoints.resumes_exactly, dtypes=["fp16"])
-row("resume_pipeline", "Save and resume a pipeline, bit for bit", pipeline.resumes, "01", on=[TWO])
+row("resume_pipeline", "Save and resume a pipeline, bit for bit", pipeline.resumes, "01",
+    ["fp32", "fp16"], on=[TWO])
+row("resume_pipeline_bf16", "The same in bf16 with ZeRO-1", pipeline.resumes, "1", ["bf16"], on=[TWO])
+row("resume_pipeline_bf16_alone", "The same in bf16 without ZeRO", pipeline.resumes, "0", ["bf16"],
+    on=[(TWO, CPU)], upstream_failure="KeyError: 0")
 row("zero_to_fp32", "`zero_to_fp32`", checkpoints.zero_to_fp32, "123", model_class=engine.Tied)
 row("universal", "Universal checkpoints, from 2 ranks to 1 and back", checkpoints.universal, "123",
     on=[(TWO, ONE, TWO)])

@@ -11,10 +11,10 @@ from torch import nn
 from integration.matrix.checks import problem
 from tests.support import training
 
-STEPS, SETTLED = 500, 200
+STEPS, SETTLED = 500, 260  # Adam's cache of step numbers, 2 KiB, is full from step 256.
 VOCABULARY, WIDTH, LONGEST = 61, 32, 256
 KIB = 1024
-# Over 300 steps, these catch the smallest tensor kept on the device each step, or 7 KiB a step on the host.
+# Over 240 steps, these catch the smallest tensor kept on the device each step, or 9 KiB a step on the host.
 # The host's allocator takes memory from the system in pieces of up to 1 MiB.
 ALLOWED_GROWTH = {"device": 0, "process": 2048 * KIB}
 
