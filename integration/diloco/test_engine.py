@@ -199,7 +199,7 @@ def refusal(settings, pipeline=False):
         (
             config(2, tensor_parallel={"autotp_size": 1}, compile={"deepcompile": True}),
             False,
-            "with DeepCompile",
+            "compile.deepcompile",
         ),
         (config(2, {"evry": 5}), False, 'Did you mean "every"?'),
         (config(2, {"wire": "int4"}), False, "one of fp32, bf16, int8"),

@@ -143,7 +143,7 @@ def train_with_trl(base, output, strategy):
     from trl import SFTConfig, SFTTrainer
 
     arguments = SFTConfig(**tiny.arguments(output, strategy, bf16=False, max_length=tiny.LENGTH))
-    data = Dataset.from_dict({"input_ids": tiny.tokens().tolist()})
+    data = Dataset.from_list([{key: row.tolist() for key, row in each.items()} for each in tiny.samples()])
     trainer = SFTTrainer(str(base), arguments, train_dataset=data, processing_class=tiny.make_tokenizer())
     trainer.train()
     trainer.save_model()

@@ -42,7 +42,7 @@ def tokens(count=GLOBAL_BATCH * STEPS):
 
 
 def samples(*count):
-    # The first token is never predicted, but under PEFT Trainer would count its label in the mean.
+    # The first token is never predicted, but under PEFT or TRL, Trainer would count its label in the mean.
     return [
         {"input_ids": row, "labels": torch.cat([torch.tensor([-100]), row[1:]])} for row in tokens(*count)
     ]
