@@ -4,7 +4,7 @@
 
 PYTHON ?= python3
 TORCH ?= 2.13.0
-# More requirements for a new environment: make matrix VENV=.venv-old WITH=deepspeed==0.19.9
+# More requirements for a new environment: make matrix VENV=.venv-old WITH=deepspeed==0.20.3
 WITH ?=
 VENV ?= $(if $(filter 2.13.0,$(TORCH)),.venv,.venv-$(TORCH))
 BIN := $(VENV)/bin
