@@ -1,7 +1,8 @@
 """Streams and events for code written for CUDA.
 
-All our work goes to the device's default queue, which runs in order. So no stream needs to wait for
-another, and only the host ever has to wait.
+Our streams are all the queue that is selected, which runs in order. So none needs to wait for another, and
+only the host ever has to wait. From torch 2.15 a script can also make real streams, which run beside it.
+`torch.mps.synchronize` waits for those too, as the Mac builds of 2.15 and 2.16 show.
 """
 
 import contextlib
@@ -11,6 +12,16 @@ from typing import Any
 import torch
 
 _MPS_DEVICE_TYPE = torch._C._autograd.DeviceType.MPS.value
+_HAS_SIDE_STREAMS = hasattr(torch.mps, "current_stream")
+
+
+def _is_side_stream(stream: Any) -> bool:
+    """None, like each of our streams, stands for the selected one."""
+    if not _HAS_SIDE_STREAMS:
+        return False
+    if stream is None or isinstance(stream, Stream):
+        stream = torch.accelerator.current_stream(0)
+    return bool(stream.stream_id)
 
 
 class Event:
@@ -19,16 +30,17 @@ class Event:
     def __init__(self, enable_timing: bool = False, blocking: bool = False, interprocess: bool = False):
         self._timed = enable_timing
         self._seconds: float | None = None
-        self._pending = False
+        self._pending = self._on_side_stream = False
 
-    def record(self, stream: object = None) -> None:
-        self._pending = True
+    def record(self, stream: Any = None) -> None:
+        self._pending, self._on_side_stream = True, _is_side_stream(stream)
         if self._timed:
             self.synchronize()
             self._seconds = time.perf_counter()
 
-    def wait(self, stream: object = None) -> None:
-        pass
+    def wait(self, stream: Any = None) -> None:
+        if self._on_side_stream or _is_side_stream(stream):
+            self.synchronize()
 
     def synchronize(self) -> None:
         if self._pending:
@@ -47,7 +59,7 @@ class Event:
 
 
 class Stream(torch.Stream):
-    """The default queue. It is a `torch.Stream` so that `Tensor.record_stream` takes it."""
+    """The selected queue. It is a `torch.Stream` so that `Tensor.record_stream` takes it."""
 
     def __new__(cls, *args: Any, **kwargs: Any) -> "Stream":
         create: Any = super().__new__
@@ -60,10 +72,14 @@ class Stream(torch.Stream):
         pass
 
     def wait_event(self, event: Any) -> None:
-        pass
+        if isinstance(event, Event):
+            event.wait()
+        elif _HAS_SIDE_STREAMS:
+            self.synchronize()
 
     def wait_stream(self, stream: Any) -> None:
-        pass
+        if not isinstance(stream, Stream) and (_is_side_stream(stream) or _is_side_stream(self)):
+            self.synchronize()
 
     def record_event(self, event: Any = None) -> Any:
         event = Event() if event is None else event

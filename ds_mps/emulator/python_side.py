@@ -60,6 +60,8 @@ def _register_operators() -> None:
     aten = torch.library.Library("aten", "IMPL")
     for key in ("MPS", "AutogradMPS"):
         aten.impl("scaled_dot_product_attention", _attention, key)
+    if "record_stream" in operators.with_mps_kernels():  # It has no CPU kernel to borrow.
+        aten.impl("record_stream", lambda tensor, stream: None, "MPS")
     for name in _SPARSE:
         aten.impl(
             name,

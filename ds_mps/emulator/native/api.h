@@ -20,7 +20,7 @@ const char* emu_alias_storage(c10::StorageImpl* storage, c10::StorageImpl* alias
     DeviceUse use;
     Block* block = Allocator::block_of(*storage);
     TORCH_CHECK(block && !block->foreign, "getHostAliasStorage: storage was not allocated by the MPSAllocator");
-    REFUSE_IF(work_pending, unsynchronized_views,
+    REFUSE_IF(work_pending(), unsynchronized_views,
               "a host view was taken with device work pending; call torch.mps.synchronize() first");
     ++host_views;
     c10::raw::intrusive_ptr::incref(storage);

@@ -50,41 +50,52 @@ double now_ms() {
   return std::chrono::duration<double, std::milli>(std::chrono::steady_clock::now().time_since_epoch()).count();
 }
 
+struct Event {
+  double recorded_ms = 0;
+  c10::StreamId stream = 0;
+  bool synchronized = false;
+};
+
 struct Guard final : c10::impl::NoOpDeviceGuardImpl<c10::kMPS> {
-  static c10::Stream stream() { return c10::Stream(c10::Stream::DEFAULT, kDevice); }
+  static c10::Stream stream(c10::StreamId id) { return c10::Stream(c10::Stream::UNSAFE, kDevice, id); }
+  static Event& as_event(void* event) { return *static_cast<Event*>(event); }
   c10::Device exchangeDevice(c10::Device) const override { return kDevice; }
   c10::Device getDevice() const override { return kDevice; }
-  c10::Stream getStream(c10::Device) const noexcept override { return stream(); }
-  c10::Stream getDefaultStream(c10::Device) const override { return stream(); }
-  c10::Stream getNewStream(c10::Device, int) const override { return stream(); }
-  c10::Stream exchangeStream(c10::Stream) const noexcept override { return stream(); }
-  void synchronizeStream(const c10::Stream&) const override { synchronize(); }
+  c10::Stream getStream(c10::Device) const noexcept override { return stream(current_stream); }
+  c10::Stream getDefaultStream(c10::Device) const override { return stream(0); }
+  c10::Stream getNewStream(c10::Device, int) const override {
+    static std::atomic<c10::StreamId> last;
+    if (++last > kPooledStreams) last = std::min<c10::StreamId>(1, kPooledStreams);
+    return stream(last);
+  }
+  c10::Stream exchangeStream(c10::Stream next) const noexcept override {
+    return stream(std::exchange(current_stream, next.id()));
+  }
+  bool queryStream(const c10::Stream& asked) const override { return !queues.at(asked.id()).pending; }
+  void synchronizeStream(const c10::Stream& awaited) const override { synchronize(awaited.id()); }
   void synchronizeDevice(c10::DeviceIndex) const override { synchronize(); }
-  void record(void** event, const c10::Stream&, c10::DeviceIndex, c10::EventFlag) const override {
+  void record(void** event, const c10::Stream& on, c10::DeviceIndex, c10::EventFlag) const override {
     DeviceUse use;
-    if (!*event) *event = new double;
-    *static_cast<double*>(*event) = now_ms();
+    if (!*event) *event = new Event;
+    as_event(*event) = {now_ms(), on.id()};
   }
   void block(void*, const c10::Stream&) const override {}
-  bool queryEvent(void*) const override { return !work_pending; }
-  void synchronizeEvent(void*) const override { synchronize(); }
-  void destroyEvent(void* event, c10::DeviceIndex) const noexcept override { delete static_cast<double*>(event); }
+  bool queryEvent(void* event) const override { return !queues.at(as_event(event).stream).pending; }
+  void synchronizeEvent(void* event) const override { synchronize(as_event(event).stream); }
+  void destroyEvent(void* event, c10::DeviceIndex) const noexcept override { delete static_cast<Event*>(event); }
   double elapsedTime(void* start, void* end, c10::DeviceIndex) const override {
-    return *static_cast<double*>(end) - *static_cast<double*>(start);
+    return as_event(end).recorded_ms - as_event(start).recorded_ms;
   }
 };
 
 #if TORCH_VERSION_MINOR >= 16
-#define EVENT_STREAM , int64_t
+#define EVENT_STREAM , int64_t event_stream
 #else
 #define EVENT_STREAM
+constexpr c10::StreamId event_stream = 0;
 #endif
 
 struct Hooks final : at::MPSHooksInterface {
-  struct Event {
-    double recorded_ms = 0;
-    bool synchronized = false;
-  };
   mutable std::map<uint32_t, Event> events;
   mutable uint32_t last_event = 0;
 
@@ -112,12 +123,12 @@ struct Hooks final : at::MPSHooksInterface {
 
   uint32_t acquireEvent(bool) const override { return ++last_event; }
   void releaseEvent(uint32_t id) const override { events.erase(id); }
-  void recordEvent(uint32_t id EVENT_STREAM) const override { events[id] = {now_ms()}; }
+  void recordEvent(uint32_t id EVENT_STREAM) const override { events[id] = {now_ms(), event_stream}; }
   void waitForEvent(uint32_t EVENT_STREAM) const override {}
-  bool queryEvent(uint32_t) const override { return !work_pending; }
+  bool queryEvent(uint32_t id) const override { return !queues.at(events[id].stream).pending; }
   void synchronizeEvent(uint32_t id) const override {
     events[id].synchronized = true;
-    synchronize();
+    synchronize(events[id].stream);
   }
   double elapsedTimeOfEvents(uint32_t start, uint32_t end) const override {
     TORCH_CHECK(TORCH_VERSION_MINOR > 14 || !events[end].synchronized,

@@ -116,7 +116,7 @@ void run_on_host(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   twins.follow_changes();
   for (auto result = stack->end() - schema.returns().size(); result != stack->end(); ++result)
     convert_tensors(*result, [&](const Tensor& tensor, bool) { return twins.to_device(tensor); });
-  if (schema.name() == "aten::_local_scalar_dense") drain();
+  if (schema.name() == "aten::_local_scalar_dense") queue().drain();
 }
 
 void no_kernel(const c10::OperatorHandle& op, torch::jit::Stack*) {

@@ -20,6 +20,8 @@
 #include <torch/csrc/api/include/torch/version.h>
 #include <torch/library.h>
 
+#include <algorithm>
+#include <array>
 #include <chrono>
 #include <cstring>
 #include <map>

@@ -6,13 +6,17 @@ from importlib import machinery, util
 
 
 class _DeviceLoader:
-    """Finds no module; it only acts at two moments of `import torch`."""
+    """Finds no module; it only acts at certain moments of `import torch`."""
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> None:
         if name == "torch._C":
             from ds_mps.emulator import library
 
             library.load()
+        elif name == "torch.mps.streams":
+            from ds_mps.emulator import streams
+
+            streams.install()
         elif name == "torch._meta_registrations":
             sys.meta_path = [finder for finder in sys.meta_path if finder is not self]
             from ds_mps.emulator import python_side
