@@ -1,4 +1,7 @@
-"""Each check returns what is wrong, or None. Expected values come from plain PyTorch on the CPU."""
+"""Each check returns what is wrong, or None. Expected values come from plain PyTorch on the CPU.
+
+No tensor reaches 10 MiB: for one that does, a Mac reserves a heap of 1 GiB.
+"""
 
 import copy
 import functools
@@ -25,8 +28,8 @@ def _pattern(count: int, dtype: torch.dtype, shift: int = 0) -> torch.Tensor:
 
 def allocation() -> str | None:
     """Some virtual Macs report a GPU and then cannot allocate on it."""
-    total = torch.ones(2**24, dtype=torch.int32, device="mps").sum().item()
-    return None if total == 2**24 else f"{2**24} ones add up to {total}"
+    total = torch.ones(2**20, dtype=torch.int32, device="mps").sum().item()
+    return None if total == 2**20 else f"{2**20} ones add up to {total}"
 
 
 def safe_copies() -> str | None:
@@ -48,7 +51,7 @@ def view_sees_queued_work() -> str | None:
     """Unlike the start-up probe, this keeps the GPU busy right up to the synchronise."""
     if problem := host_view.view_problem():
         return problem
-    tensor = torch.zeros(2**22, device="mps")
+    tensor = torch.zeros(2**21, device="mps")
     for expected in range(50, 201, 50):
         for _ in range(49):
             tensor += 1
@@ -84,39 +87,52 @@ def _kernel(name: str) -> str | None:
     return check_all()[name]
 
 
+def _exchange(dtype: torch.dtype, half: int, async_op: bool, shift: int) -> list[str]:
+    """Every collective once, in place and into another tensor. The names of those that are wrong."""
+    rank = dist.get_rank()
+    first, second = (_pattern(2 * half, dtype, shift + other) for other in range(2))
+    mine = slice(rank * half, (rank + 1) * half)
+    summed, shared, gathered, scattered, own = ((first, second)[rank].to("mps") + 0 for _ in range(5))
+    exchanged, received, whole, share = (torch.empty_like(like) for like in (own, own, own, own[mine]))
+    works = [
+        dist.all_reduce(summed, async_op=async_op),
+        dist.broadcast(shared, 1, async_op=async_op),
+        dist.all_gather_single(gathered, gathered[mine], async_op=async_op),
+        dist.all_gather_single(whole, own[mine], async_op=async_op),
+        dist.reduce_scatter_single(scattered[mine], scattered, async_op=async_op),
+        dist.reduce_scatter_single(share, own, async_op=async_op),
+        dist.all_to_all_single(exchanged, own, async_op=async_op),
+        dist.isend(own, 1 - rank),
+        dist.irecv(received, 1 - rank),
+    ]
+    for work in filter(None, works):
+        work.wait()
+    halves = torch.cat([first[:half], second[half:]])
+    outcomes = {
+        "all_reduce": (summed, first + second),
+        "broadcast": (shared, second),
+        "all_gather in place": (gathered, halves),
+        "all_gather": (whole, halves),
+        "reduce_scatter in place": (scattered[mine], (first + second)[mine]),
+        "reduce_scatter": (share, (first + second)[mine]),
+        "all_to_all": (exchanged, torch.cat([first[mine], second[mine]])),
+        "send": (received, (second, first)[rank]),
+    }
+    return [name for name, (actual, right) in outcomes.items() if not torch.equal((actual + 0).cpu(), right)]
+
+
 def collectives(zero_copy: bool) -> str | None:
-    rank, problems = dist.get_rank(), []
+    """A size for each route: in a frame, replayed in chunks, streamed. Only a second call is replayed."""
+    rounds = itertools.product(_DTYPES[:3], (3, 150_001, 700_001), (False, False, True))
     with mock.patch.dict(os.environ, {settings.ZERO_COPY.name: str(int(zero_copy))}):
-        for dtype, half, async_op in itertools.product(_DTYPES[:3], (3, 700_001), (False, True)):
-            first, second = (_pattern(2 * half, dtype, other) for other in range(2))
-            mine = slice(rank * half, (rank + 1) * half)
-            tensors = [(first, second)[rank].to("mps") + 0 for _ in range(5)]
-            exchanged = torch.empty_like(tensors[4])
-            works = [
-                dist.all_reduce(tensors[0], async_op=async_op),
-                dist.broadcast(tensors[1], 1, async_op=async_op),
-                dist.all_gather_single(tensors[2], tensors[2][mine], async_op=async_op),
-                dist.reduce_scatter_single(tensors[3][mine], tensors[3], async_op=async_op),
-                dist.all_to_all_single(exchanged, tensors[4], async_op=async_op),
-            ]
-            received = torch.empty_like(tensors[4])
-            works += [dist.isend(tensors[4], 1 - rank), dist.irecv(received, 1 - rank)]
-            for work in filter(None, works):
-                work.wait()
-            outcomes = {
-                "all_reduce": (tensors[0], first + second),
-                "broadcast": (tensors[1], second),
-                "all_gather": (tensors[2], torch.cat([first[:half], second[half:]])),
-                "reduce_scatter": (tensors[3][mine], (first + second)[mine]),
-                "all_to_all": (exchanged, torch.cat([first[mine], second[mine]])),
-                "send": (received, (second, first)[rank]),
-            }
-            # No early return: the other rank would be left waiting.
-            problems += [
-                f"{name} of {2 * half} elements of {dtype} is wrong on rank {rank}"
-                for name, (actual, expected) in outcomes.items()
-                if not torch.equal((actual + 0).cpu(), expected)
-            ]
+        # No early return: the other rank would be left waiting.
+        problems = [
+            f"{name} of {2 * half} elements of {dtype} is wrong on rank {dist.get_rank()}"
+            for shift, (dtype, half, async_op) in enumerate(rounds)
+            for name in _exchange(dtype, half, async_op, shift)
+        ]
+        if zero_copy and not host_view.zero_copy_works():
+            problems.append("the zero-copy view failed its probe, so the copy path ran instead")
     return problems[0] if problems else None
 
 
