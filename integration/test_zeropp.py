@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import nn
 
 from ds_mps.comm.activity import totals
-from integration.offload.support import engine_for, needs_deepspeed_0_20
+from integration.offload.support import engine_for
 from tests.support.training import mean_over_ranks
 
 CONFIG = Path(__file__).parents[1] / "configs/deepspeed/zeropp.json"
@@ -72,7 +72,6 @@ def train(settings, steps=20, model_class=NextByte, zero_init=False):
 BF16 = {"fp16": {"enabled": False}, "bf16": {"enabled": True}}
 
 
-@needs_deepspeed_0_20
 @pytest.mark.parametrize(
     ("world", "hpz", "changes"),
     [
@@ -93,13 +92,11 @@ def test_sends_at_most_60_percent_and_keeps_the_loss_within_2(ranks, world, hpz,
     assert (sent <= 0.6 * plain_bytes, gap <= 0.02, skipped) == (True, True, 0)
 
 
-@needs_deepspeed_0_20
 def test_one_rank_trains(ranks):
     [(plain, _, _)], [(losses, _, _)] = (ranks(1).run(train, config(zero), 5) for zero in (UNQUANTIZED, {}))
     assert losses == pytest.approx(plain, rel=0.02)
 
 
-@needs_deepspeed_0_20
 @pytest.mark.parametrize(
     ("zero", "model_class"),
     [

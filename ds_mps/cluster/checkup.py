@@ -19,6 +19,7 @@ from ds_mps.cluster import machine, macos, messages, probe
 from ds_mps.cluster.failure import describe_exit
 from ds_mps.cluster.findings import Finding
 from ds_mps.errors import ConfigError
+from ds_mps.versions import deepspeed_problem
 
 STEP_SECONDS = 180
 LONGEST_SECONDS = STEP_SECONDS * (len(probe.STEPS) + 1)
@@ -36,6 +37,8 @@ def examine(env: Mapping[str, str]) -> Iterator[Finding]:
     yield Finding("chip", "ok", detail, data={"chip": chip, "memory_bytes": memory})
     versions = ", ".join(f"{name} {version}" for name, version in here.versions.items() if version)
     yield Finding("versions", "ok", versions, data=dict(here.versions))
+    if (deepspeed := here.versions["deepspeed"]) and (problem := deepspeed_problem(deepspeed)):
+        yield Finding("deepspeed release", "problem", *problem)
     yield check_host_name(here.hostname)
     links = [each for each in here.interfaces if not each.is_loopback]
     detail = ", ".join(f"{each} at {each.address}" for each in links) or "none but loopback"

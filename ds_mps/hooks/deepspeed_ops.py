@@ -3,9 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
-from ds_mps.errors import ConfigError
 from ds_mps.hooks.deepspeed_startup import deepspeed_is_on_mps
-from ds_mps.patching import installed_since, patch
+from ds_mps.patching import patch
 
 
 @patch(
@@ -30,6 +29,11 @@ def report_ops_truly(original: Callable[..., None], verbose: bool = True) -> Non
     print(op_table(with_advice=verbose))
 
 
+@patch(
+    "deepspeed.runtime.zero.weight_quantizer:ZeROWeightQuantizer.quantize",
+    why="Its groups suit CUDA's kernel: it refuses most sizes, and one outlier coarsens 8000 weights.",
+    remove_when="DeepSpeed leaves the choice of groups to the quantizer op.",
+)
 def quantize_weights_in_small_groups(
     original: Callable[..., Any], self: Any, param: Any, groups: int | None = None
 ) -> Any:
@@ -38,31 +42,6 @@ def quantize_weights_in_small_groups(
 
         groups = weight_groups(param.numel())
     return original(self, param, groups)
-
-
-def refuse_old_weight_quantizer(original: Callable[..., None], self: Any) -> None:
-    if deepspeed_is_on_mps():
-        raise ConfigError(
-            "Quantized weights need DeepSpeed 0.20 or later: earlier releases can give wrong values for "
-            "padded or frozen weights. Upgrade with `pip install -U deepspeed`, or turn off "
-            "zero_quantized_weights and zero_quantized_nontrainable_weights."
-        )
-    original(self)
-
-
-if installed_since("deepspeed", "0.20"):
-    patch(
-        "deepspeed.runtime.zero.weight_quantizer:ZeROWeightQuantizer.quantize",
-        why="Its groups suit CUDA's kernel: it refuses most sizes, and one outlier coarsens 8000 weights.",
-        remove_when="DeepSpeed leaves the choice of groups to the quantizer op.",
-    )(quantize_weights_in_small_groups)
-else:
-    patch(
-        "deepspeed.runtime.zero.partition_parameters:CUDAQuantizer.__init__",
-        why="It cuts off a weight's padding before dequantizing, which moves weights into other groups.",
-        remove_when="ds_mps needs DeepSpeed 0.20.",
-        required=True,
-    )(refuse_old_weight_quantizer)
 
 
 @patch(

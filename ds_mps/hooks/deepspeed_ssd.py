@@ -8,7 +8,7 @@ from typing import Any
 
 from ds_mps.errors import ConfigError
 from ds_mps.hooks.deepspeed_startup import deepspeed_is_on_mps
-from ds_mps.patching import installed_since, patch
+from ds_mps.patching import patch
 
 _ENGINE = "deepspeed.runtime.engine:DeepSpeedEngine"
 _STAGE3 = "deepspeed.runtime.zero.stage3:DeepSpeedZeroOptimizer_Stage3"
@@ -34,11 +34,6 @@ def _lock(swap_config: Any, kind: str) -> bool:
 
     if not deepspeed_is_on_mps():
         return False
-    if not installed_since("deepspeed", "0.20"):
-        raise ConfigError(
-            'Offload to "nvme" needs DeepSpeed 0.20 or later: ds_mps cannot resume the SSD checkpoints of '
-            'earlier releases. Upgrade with `pip install -U deepspeed`, or set "device" to "cpu".'
-        )
     if swap_config.nvme_path is None:
         raise ConfigError('Offload to "nvme" needs a folder. Add "nvme_path" beside "device" in the config.')
     return lock_swap_folder(swap_config.nvme_path, f"{kind}-rank{comm.get_rank()}")
@@ -91,6 +86,7 @@ def find_saved_swap_files(
     return original(engine, load_dir, tag, *args, **kwargs)
 
 
+@patch(f"{_STAGE3}._rigid_load_state_dict", **_PARTIAL_RESUME)
 def restore_shard_to_ssd(
     original: Callable[..., None],
     zero: Any,
@@ -122,10 +118,6 @@ def restore_shard_to_ssd(
         else:
             zero.fp32_partitioned_groups_flat[index].data.copy_(saved.data)
             zero._reassign_or_swap_out_partitioned_parameters(index)
-
-
-if installed_since("deepspeed", "0.20"):  # Before that, the method has other arguments.
-    patch(f"{_STAGE3}._rigid_load_state_dict", **_PARTIAL_RESUME)(restore_shard_to_ssd)
 
 
 def _cannot_load(reason: str) -> ConfigError:

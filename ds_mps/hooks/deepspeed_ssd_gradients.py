@@ -69,6 +69,6 @@ def read_back_freed_gradients(original: Callable[..., Any], zero: Any, params: A
     return original(zero, params, *args)
 
 
-if installed_since("deepspeed", "0.20"):  # SSD offload is refused before that.
+if installed_since("deepspeed", "0.20"):  # An older release is refused when used, but must still import.
     for _method in ("partition_grads", "_offload_grad_partitions_at_boundary"):
         patch(f"{_STAGE3}.{_method}", **_KEPT_TWICE)(read_back_freed_gradients)

@@ -3,15 +3,10 @@
 import contextlib
 import functools
 
-import pytest
 import torch
 
-from ds_mps.patching import installed_since
 from tests.support import textbook, training
 
-needs_deepspeed_0_20 = pytest.mark.skipif(
-    not installed_since("deepspeed", "0.20"), reason="refused before DeepSpeed 0.20"
-)
 CPU = {"device": "cpu"}
 # DeepSpeed's name for each optimizer, its settings, and its formula.
 OPTIMIZERS = {

@@ -4,12 +4,10 @@ import json
 
 import pytest
 
-from integration.offload.support import needs_deepspeed_0_20, train
+from integration.offload.support import train
 from integration.offload.test_ssd_offload import Wide
 from tests.support import training
 from tests.support.processes import BIN, ROOT, free_port, run
-
-pytestmark = needs_deepspeed_0_20
 
 
 def shipped(folder):

@@ -13,7 +13,6 @@ from integration.offload.support import (
     CPU,
     config,
     engine_for,
-    needs_deepspeed_0_20,
     textbook_training,
     train,
     train_with_a_restart,
@@ -21,7 +20,6 @@ from integration.offload.support import (
 from tests.support import training
 from tests.support.training import assert_same_training
 
-pytestmark = needs_deepspeed_0_20
 BF16 = {"bf16": {"enabled": True}}
 
 

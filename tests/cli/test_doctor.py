@@ -2,6 +2,7 @@ import json
 import os
 import socket
 import subprocess
+from importlib import metadata
 
 import pytest
 
@@ -42,7 +43,7 @@ def test_a_healthy_machine():
     findings, problems = doctor(DS_MPS_SKIP_PATCHES="tolerant_hostfile", DS_MPS_ZERO_COPY=None)
     assert problems == {}
     assert findings["memory"]["data"]["budget_bytes"] == torch.mps.recommended_max_memory()
-    assert findings["versions"]["data"]["torch"] == torch.__version__
+    assert findings["versions"]["data"]["torch"] == metadata.version("torch")
     for check in [
         "chip",
         "activation",
@@ -85,6 +86,16 @@ def test_a_check_that_hangs(broken, monkeypatch):
 def test_activation_that_is_turned_off():
     (finding,) = checkup.run_steps(["activation"], processes.environment({"DS_MPS_DISABLE": "1"}))
     assert (finding.status, finding.remedy) == ("problem", "Unset DS_MPS_DISABLE.")
+
+
+def test_a_deepspeed_that_is_too_old(tmp_path, monkeypatch):
+    (tmp_path / "deepspeed-0.19.9.dist-info").mkdir()
+    (tmp_path / "deepspeed-0.19.9.dist-info" / "METADATA").write_text("Name: deepspeed\nVersion: 0.19.9\n")
+    monkeypatch.setattr(checkup, "run_steps", lambda steps, env: [])
+    (problem,) = (
+        found for found in checkup.examine({"PYTHONPATH": str(tmp_path)}) if found.status == "problem"
+    )
+    assert "DeepSpeed 0.19.9" in problem.detail and "pip install" in problem.remedy
 
 
 def test_a_bad_setting(broken):

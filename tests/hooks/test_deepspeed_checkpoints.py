@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 from ds_mps.cluster.checkpoints.manifest import CheckpointError
 from ds_mps.cluster.checkpoints.staging import files_in
-from integration.offload.support import engine_for, needs_deepspeed_0_20
+from integration.offload.support import engine_for
 from tests.support import training
 
 TWO_MACS = {"LOCAL_WORLD_SIZE": "1", "LOCAL_SIZE": "1"}
@@ -105,7 +105,6 @@ def save_twice_with_ssd_offload(root):
         return losses + training.train_steps(engine, range(4, 6)), training.full_weights(engine)
 
 
-@needs_deepspeed_0_20
 def test_ssd_offload_saves_twice_under_one_tag(ranks, tmp_path):
     for result in ranks(2).run(save_twice_with_ssd_offload, tmp_path, env=TWO_MACS):
         training.assert_same_training(result, training.plain_training())
