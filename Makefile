@@ -4,7 +4,7 @@
 
 PYTHON ?= python3
 TORCH ?= 2.13.0
-# More requirements for a new environment: make matrix VENV=.venv-old WITH=deepspeed==0.20.3
+# More requirements for a new environment: make matrix VENV=.venv-old WITH=accelerate==1.15.0
 WITH ?=
 VENV ?= $(if $(filter 2.13.0,$(TORCH)),.venv,.venv-$(TORCH))
 BIN := $(VENV)/bin
@@ -23,7 +23,7 @@ test: lint
 	$(ON_MPS) $(BIN)/pytest -m "not slow" $(WORKERS) $(ARGS)
 
 matrix: $(VENV)/.dev
-	$(ON_MPS) $(BIN)/pytest --write-support-table $(ARGS)
+	$(ON_MPS) $(BIN)/pytest --write-support-table $(WORKERS) $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

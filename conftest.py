@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from ds_mps.hooks.accelerate_limits import is_before_1_16
 from tests.support.ranks import Pools, is_emulated
 
 pytest_plugins = ["tests.support.logs", "integration.matrix.support_table"]
@@ -14,6 +15,8 @@ def pytest_configure():
 def pytest_runtest_setup(item):
     if item.get_closest_marker("emulator") and not is_emulated():
         pytest.skip("needs the emulator's counters or faults, and this device is real")
+    if item.get_closest_marker("fsdp2") and is_before_1_16():
+        pytest.skip("FSDP2 is refused before Accelerate 1.16")
 
 
 @pytest.fixture(scope="session")

@@ -1,11 +1,12 @@
 """What Accelerate offers that no Mac can do. The launcher and `Accelerator` refuse it in the same words."""
 
+import functools
 import os
 from collections.abc import Callable
 from typing import Any
 
 from ds_mps.errors import ConfigError
-from ds_mps.patching import patch
+from ds_mps.patching import installed_since, patch
 
 _FP8 = "fp8 cannot work on a Mac: torch has no fp8 arithmetic for its GPU. Use bf16 or fp16."
 _MEGATRON = "Megatron-LM cannot work on a Mac: it needs CUDA. Use DeepSpeed or FSDP2."
@@ -18,7 +19,17 @@ _FSDP_OFFLOAD = (
     "FSDP's CPU offload is refused on a Mac: it needs pinned memory, and would free nothing, since the CPU "
     "and the GPU share their memory. Set fsdp_offload_params to false."
 )
+UPGRADE = "Upgrade with: pip install 'accelerate>=1.16'"
+_FSDP2_ON_1_15 = (
+    "FSDP2 needs Accelerate 1.16: 1.15 can leave newly made weights out of the optimizer, and rounds the "
+    f"loss to 16 bits under mixed precision. {UPGRADE}"
+)
 _CUDA_COMPILERS = ("cudagraphs", "tensorrt", "fx2trt", "aot_ts_nvfuser", "nvprims_nvfuser")
+
+
+@functools.cache
+def is_before_1_16() -> bool:
+    return not installed_since("accelerate", "1.16")
 
 
 def check_launch(args: Any) -> None:
@@ -31,22 +42,24 @@ def check_launch(args: Any) -> None:
         raise ConfigError(_TPU)
     if args.dynamo_backend.lower() in _CUDA_COMPILERS:
         raise ConfigError(_COMPILER.format(args.dynamo_backend.lower()))
-    fsdp1 = args.use_fsdp and str(args.fsdp_version) == "1"
+    fsdp = int(args.fsdp_version) if args.use_fsdp else None
     offload = args.use_fsdp and str_to_bool(str(args.fsdp_offload_params))
-    _check_training(args.mixed_precision, fsdp1=fsdp1, fsdp_offload=offload)
+    _check_training(args.mixed_precision, fsdp=fsdp, fsdp_offload=offload)
     # Loading on rank 0 alone turns the synchronisation on.
     syncing = (args.fsdp_sync_module_states, args.fsdp_cpu_ram_efficient_loading)
-    if fsdp1 and any(str_to_bool(str(switch)) for switch in syncing):
+    if fsdp == 1 and any(str_to_bool(str(switch)) for switch in syncing):
         raise ConfigError(_FSDP1_SYNC)
 
 
-def _check_training(precision: str, *, fsdp1: bool, fsdp_offload: bool) -> None:
+def _check_training(precision: str, *, fsdp: int | None, fsdp_offload: bool) -> None:
     if precision.lower() == "fp8":
         raise ConfigError(_FP8)
-    if fsdp1 and precision.lower() == "fp16":
+    if fsdp == 1 and precision.lower() == "fp16":
         raise ConfigError(_FSDP1_FP16)
     if fsdp_offload:
         raise ConfigError(_FSDP_OFFLOAD)
+    if fsdp == 2 and is_before_1_16():
+        raise ConfigError(_FSDP2_ON_1_15)
 
 
 def _offloads(fsdp_plugin: Any) -> bool:
@@ -69,7 +82,7 @@ def accelerator_refuses_cuda_options(
         fsdp = options.get("fsdp_plugin")
         _check_training(
             options.get("mixed_precision") or os.environ.get("ACCELERATE_MIXED_PRECISION", "no"),
-            fsdp1=fsdp is not None and fsdp.fsdp_version == 1,
+            fsdp=None if fsdp is None else fsdp.fsdp_version,
             fsdp_offload=fsdp is not None and _offloads(fsdp),
         )
     original(state, *args, **options)

@@ -14,9 +14,9 @@ _SIZE_VARIABLES = ("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "MV2_COMM_W
 
 
 def accelerate_is_on_mps() -> bool:
-    from accelerate.utils import get_torch_accelerator_backend
+    from accelerate.utils import is_mps_available
 
-    return get_torch_accelerator_backend()[0] == "mps"
+    return bool(is_mps_available())
 
 
 def _was_launched() -> bool:

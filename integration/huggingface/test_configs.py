@@ -78,7 +78,11 @@ def test_every_shipped_config_has_a_test():
     assert {path.stem for path in CONFIGS.iterdir()} == {name for name, *_ in ON_ONE_MAC} | {"two-macs"}
 
 
-@pytest.mark.parametrize(("name", "ranks", "kind"), ON_ONE_MAC)
+def marked(name, ranks, kind):
+    return pytest.param(name, ranks, kind, marks=[pytest.mark.fsdp2] * (name == "fsdp2"))
+
+
+@pytest.mark.parametrize(("name", "ranks", "kind"), [marked(*case) for case in ON_ONE_MAC])
 def test_config_as_shipped(tmp_path, name, ranks, kind):
     result = launch(tmp_path, f"--config_file={CONFIGS / name}.yaml", CLIPPING, loop.__file__, tmp_path)
     check(tmp_path, ranks, kind)
@@ -96,7 +100,7 @@ def test_two_macs_config(tmp_path):
     [
         ("one-mac", 2, "MULTI_GPU"),
         ("two-macs", 1, "MULTI_GPU"),
-        *[(name, 1, kind) for name, _, kind in ON_ONE_MAC[1:]],
+        *[marked(name, 1, kind) for name, _, kind in ON_ONE_MAC[1:]],
     ],
 )
 def test_config_with_the_other_rank_count(tmp_path, name, ranks, kind):
@@ -115,7 +119,9 @@ def test_config_with_the_other_rank_count(tmp_path, name, ranks, kind):
         ("--multi_gpu --num_processes=2 --gpu_ids=0,1", 2, "MULTI_GPU", "mps:0"),
         ("--use_deepspeed", 1, "DEEPSPEED", "mps:0"),
         ("--use_deepspeed --zero_stage=1 --num_processes=2", 2, "DEEPSPEED", "mps:0"),
-        ("--use_fsdp --fsdp_version=2 --num_processes=2", 2, "FSDP", "mps:0"),
+        pytest.param(
+            "--use_fsdp --fsdp_version=2 --num_processes=2", 2, "FSDP", "mps:0", marks=pytest.mark.fsdp2
+        ),
         (f"{FSDP1} --num_processes=2", 2, "FSDP", "mps:0"),
     ],
 )

@@ -15,7 +15,7 @@ slow = pytest.mark.slow
         ("one-mac", "no"),
         pytest.param("data-parallel", "fp16", marks=slow),
         pytest.param("zero3", "bf16", marks=slow),
-        pytest.param("fsdp2", "bf16", marks=slow),
+        pytest.param("fsdp2", "bf16", marks=[slow, pytest.mark.fsdp2]),
     ],
 )
 def test_accelerate_loop_learns(tmp_path, config, precision):

@@ -9,6 +9,7 @@ from integration.huggingface.launching import launch
 from tests.support.huggingface import fresh_accelerate
 
 slow = pytest.mark.slow
+SLOW_FSDP2 = pytest.param("fsdp2", marks=[slow, pytest.mark.fsdp2])
 EVALUATION_SAMPLES = 7  # Two ranks pad it.
 # fp32 and SGD: only the order of sums differs, by about 1e-7 a step.
 CLOSE = {"rtol": 0, "atol": 1e-5}
@@ -56,7 +57,9 @@ def check_training(results, trained, expected):
 
 
 @pytest.mark.parametrize("size", [pytest.param(1, marks=slow), 2])
-@pytest.mark.parametrize("strategy", ["plain", "zero2", "zero3", "fsdp2"])
+@pytest.mark.parametrize(
+    "strategy", ["plain", "zero2", "zero3", pytest.param("fsdp2", marks=pytest.mark.fsdp2)]
+)
 def test_trains_evaluates_and_saves_like_plain_pytorch(ranks, saved, tmp_path, strategy, size):
     results = ranks(size).run(train, saved / "base", tmp_path, strategy)
     check_training(results, tiny.load(tmp_path), tiny.plain_training(tiny.load(saved / "base")))
@@ -73,7 +76,7 @@ def test_lora_matches_plain_pytorch(ranks, saved, tmp_path, strategy):
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
 @pytest.mark.parametrize(
-    "strategy", ["plain", *(pytest.param(name, marks=slow) for name in ("zero2", "zero3", "fsdp2"))]
+    "strategy", ["plain", *(pytest.param(name, marks=slow) for name in ("zero2", "zero3")), SLOW_FSDP2]
 )
 def test_mixed_precision_follows_fp32(ranks, saved, tmp_path, strategy, precision):
     changes = {precision: True}
@@ -120,7 +123,7 @@ def assert_same_weights(first, second):
     torch.testing.assert_close(*weights, rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("strategy", ["plain", "zero2", "zero3", pytest.param("fsdp2", marks=slow)])
+@pytest.mark.parametrize("strategy", ["plain", "zero2", "zero3", SLOW_FSDP2])
 def test_resuming_is_bit_exact(ranks, saved, tmp_path, strategy):
     whole, resumed = tmp_path / "whole", tmp_path / "resumed"
     ranks(2).run(resume.train, strategy, saved / "dropout", whole)

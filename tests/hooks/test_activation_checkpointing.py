@@ -7,6 +7,9 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from integration.huggingface import tiny
+from tests.support.huggingface import fresh_accelerate
+
 
 def gradients_and_next_draw(call):
     torch.manual_seed(0)
@@ -37,3 +40,27 @@ def check_deepspeed(name):
 @pytest.mark.parametrize("name", ["checkpoint", "non_reentrant_checkpoint"])
 def test_deepspeed(ranks, name):
     ranks(2).run(check_deepspeed, name)
+
+
+@fresh_accelerate()
+def gradients_under_fsdp2(recompute):
+    from accelerate import Accelerator, FullyShardedDataParallelPlugin
+
+    plugin = FullyShardedDataParallelPlugin(
+        fsdp_version=2,
+        activation_checkpointing=recompute,
+        auto_wrap_policy="transformer_based_wrap",
+        transformer_cls_names_to_wrap=["GPT2Block"],
+    )
+    model = tiny.make_model(dropout=0.5)
+    model, _ = Accelerator(fsdp_plugin=plugin).prepare(model, torch.optim.SGD(model.parameters()))
+    assert recompute == any(hasattr(module, "checkpoint_fn") for module in model.modules())
+    batch = tiny.tokens(4).to("mps")
+    model(input_ids=batch, labels=batch).loss.backward()
+    return [parameter.grad.full_tensor().cpu() for parameter in model.parameters()]
+
+
+@pytest.mark.fsdp2
+def test_accelerates_fsdp2(ranks):
+    plain, recomputed = (ranks(2).run(gradients_under_fsdp2, recompute) for recompute in (False, True))
+    torch.testing.assert_close(recomputed, plain, rtol=0, atol=0)
