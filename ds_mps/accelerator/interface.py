@@ -1,6 +1,7 @@
 """DeepSpeed's interface to the mps device."""
 
 import contextlib
+import sys
 import threading
 from collections.abc import Callable, Iterator, MutableMapping, Sequence
 from types import ModuleType
@@ -9,6 +10,7 @@ from typing import Any
 import torch
 from deepspeed.accelerator.abstract_accelerator import DeepSpeedAccelerator
 
+from ds_mps.comm import groups
 from ds_mps.device import memory, streams
 from ds_mps.errors import ConfigError, DsMpsError
 
@@ -88,6 +90,10 @@ class MPSAccelerator(DeepSpeedAccelerator):
         return 1
 
     def synchronize(self, device_index: object = None) -> None:
+        # The comms logger times a collective up to this call, which on CUDA waits for NCCL too.
+        comm = sys.modules.get("deepspeed.comm.comm")
+        if comm and comm.comms_logger.enabled:
+            groups.drain()
         torch.mps.synchronize()
 
     def on_accelerator(self, tensor: torch.Tensor) -> bool:

@@ -56,6 +56,12 @@ def release(storage: torch.UntypedStorage) -> None:
         channel.release(storage)
 
 
+def drain() -> None:
+    """Finish the collectives that are queued on every group."""
+    for channel in list(_channels.values()):
+        channel.drain()
+
+
 def close(group: dist.ProcessGroup | None = None, seconds: float | None = None) -> None:
     """Finish what is queued on one group, or on all."""
     for key in list(_channels) if group is None else [group]:

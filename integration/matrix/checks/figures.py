@@ -17,6 +17,7 @@ from tests.support import training
 
 GIB = 2**30
 QUEUED_SECONDS = 0.05
+LATE_SECONDS = 1.0
 
 
 @contextlib.contextmanager
@@ -63,10 +64,11 @@ def memory_usage(case):
 
     report()  # Collects garbage, and resets the peak.
     start = torch.mps.current_allocated_memory() / GIB
-    kept = torch.empty(GIB // 16, dtype=torch.uint8, device="mps")
-    torch.empty(GIB // 8, dtype=torch.uint8, device="mps")
+    # In pieces of 8 MiB, since a Mac reserves 1 GiB for a tensor of 10.
+    pieces = [torch.empty(GIB // 128, dtype=torch.uint8, device="mps") for _ in range(24)]
+    del pieces[8:]
     now, peak = report()
-    assert now == pytest.approx(start + kept.numel() / GIB, abs=0.01)  # It prints two decimals.
+    assert now == pytest.approx(start + 1 / 16, abs=0.01)  # It prints two decimals.
     assert peak == pytest.approx(start + 3 / 16, abs=0.01)
 
 
@@ -100,9 +102,16 @@ def comms_logger(case):
             deepspeed.comm.all_reduce(tensor)
         elapsed = time.perf_counter() - start
         count, milliseconds, gigabits, _ = logger.comms_dict["all_reduce"][tensor.nbytes]
+        gathered = tensor.new_empty(size * tensor.numel())
+        dist.barrier()
+        time.sleep(LATE_SECONDS * (dist.get_rank() == 1))
+        deepspeed.comm.all_gather_into_tensor(gathered, tensor, async_op=True).wait()
+        _, (gather_ms,), _, _ = max(logger.comms_dict["all_gather_into_tensor"].items())[1]
         with printed() as text:
             deepspeed.comm.log_summary(show_straggler=True)
     assert (count, tensor[-1].item()) == (3, size**3)
     assert 0 < sum(milliseconds) <= elapsed * 1000
     assert gigabits == pytest.approx([2 * 8 * tensor.nbytes / (ms * 1e6) for ms in milliseconds])
+    # ZeRO-3's gathers are asynchronous like this one, whose time must include the wait for rank 1.
+    assert dist.get_rank() or gather_ms > LATE_SECONDS * 1000 / 4
     assert dist.get_rank() or re.search(r"390.64 KB +3 ", text.getvalue()), text.getvalue()
