@@ -39,4 +39,5 @@ jobs:
       - run: make lint
       # GitHub does not promise a GPU. This allocates on it for real, and fails the job if that does not work.
       - run: .venv/bin/ds-mps selftest
-      - run: make test
+      # One test worker: two, each with its ranks, would not fit in the runner's 7 GB.
+      - run: make test WORKERS=

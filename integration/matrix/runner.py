@@ -15,9 +15,12 @@ from unittest import mock
 import cpuinfo
 import deepspeed
 import torch.distributed as dist
+from deepspeed.accelerator import get_accelerator
 
+from ds_mps import MPSAccelerator
 from ds_mps.emulator import controls
 from ds_mps.transfer import guard
+from ds_mps.transfer.host_view import zero_copy_works
 from integration.matrix.case import Outcome
 from tests.support import mac_rules
 from tests.support.ranks import is_emulated
@@ -29,6 +32,7 @@ STATEFUL_MODULES = (
     "deepspeed.utils.nvtx",
     "deepspeed.module_inject.layers",
     "deepspeed.runtime.activation_checkpointing.checkpointing",
+    "deepspeed.runtime.torch_autocast",
     "deepspeed.runtime.sequence_parallel.parallel_state_sp",
 )
 
@@ -51,6 +55,17 @@ def globals_restored():
             guard.guard_copies_for(owner, needed=key in guarded)
 
 
+def assert_in_place(case):
+    on_mps = case.route[case.leg].launcher != "cpu"
+    assert isinstance(get_accelerator(), MPSAccelerator) == on_mps
+    assert not on_mps or zero_copy_works() == case.zero_copy
+
+
+def assert_staged_as_named(case, before):
+    if before and case.route[case.leg].ranks > 1:  # One rank stages nothing.
+        assert (controls.counters()["host_views"] > before["host_views"]) == case.zero_copy
+
+
 def run_case(case):
     """A failure is returned, so that the ranks live on, unless it has left a peer waiting."""
     if not hasattr(cpuinfo.get_cpu_info, "cache_info"):  # Each host optimizer asks, and it takes a second.
@@ -60,7 +75,9 @@ def run_case(case):
     gc.freeze()  # DeepSpeed collects often, and would walk every imported module each time.
     try:
         with mock.patch.dict(os.environ, DS_MPS_ZERO_COPY=str(int(case.zero_copy))), globals_restored():
+            assert_in_place(case)
             remark = case.feature.check(case, **case.feature.settings) or ""
+            assert_staged_as_named(case, before)
     except Exception:
         failure = traceback.format_exc()
     finally:

@@ -76,7 +76,11 @@ def _row(cases, reports):
         _listed(case.stage for case in cases),
         _listed(case.dtype for case in cases),
         _listed(site.ranks for case in cases for site in case.route),
-        _listed("view" if case.zero_copy else "copy" for case in cases),
+        _listed(
+            "view" if case.zero_copy else "copy"
+            for case in cases
+            if max(site.ranks for site in case.route) > 1
+        ),
     )
 
 

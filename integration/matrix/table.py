@@ -70,11 +70,13 @@ row("all_reduce", "`reduce_scatter` off", engine.trains, "123", zero={"reduce_sc
 row("scattered", "`contiguous_gradients` off", engine.trains, "123", zero={"contiguous_gradients": False})
 row("small_buckets", "Buckets smaller than a layer", engine.trains, "123",
     zero=SMALL | {"overlap_comm": True})
-row("fp32_accumulation", "Gradients accumulated in fp32", engine.trains, "123", ["bf16"],
-    data_types={"grad_accum_dtype": "fp32"})
+row("fp32_accumulation", "Gradients accumulated in fp32", engine.accumulates_in_fp32, "123", ["bf16"], [TWO])
 row("zero_init", "`zero.Init` and `GatheredParameters`", engine.zero_init, "3")
 row("frozen", "Frozen parameters", engine.trains, model_class=engine.Frozen)
 row("unused", "Unused parameters", engine.unused_parameters)
+row("idle", "Parameters used in some steps only", engine.idle_parameters)
+row("idle_offload", "The same with CPU offload of the optimizer", engine.idle_parameters, "123", FP32,
+    zero={"offload_optimizer": HOST})
 row("tied", "Tied parameters", engine.trains, model_class=engine.Tied)
 row("client", "Client optimizer and scheduler", engine.client_optimizer)
 row("overflow", "fp16 overflow skips the step on all ranks", engine.overflow, dtypes=["fp16"])
@@ -108,10 +110,12 @@ row("moe", "Mixture of experts with expert parallelism, top 1", experts.trains, 
 row("moe_top2", "Mixture of experts, top 2, with clipping", experts.trains, "012", on=GRID, k=2, clip=CLIP)
 row("autoep", "AutoEP expert parallelism for transformers", language.autoep_trains, "1", FP32, [TWO],
     slow=True)
+row("autoep_clip", "AutoEP with clipping", language.autoep_trains, "012", FP32, [TWO], slow=True, clip=CLIP)
 row("autotp", "AutoTP training", language.autotp_trains, on=[TWO])
 row("autotp_clip", "AutoTP training with clipping", language.autotp_trains, dtypes=FP32, on=[TWO], clip=CLIP)
 row("inference", "`init_inference` and `generate`, with AutoTP", language.generates, "0", on=[TWO, ONE])
 row("ulysses", "Ulysses sequence parallelism for transformers", language.ulysses_trains, on=[TWO])
+row("ulysses_clip", "Ulysses with clipping", language.ulysses_trains, dtypes=FP32, on=[TWO], clip=CLIP)
 row("ulysses_layer", "Ulysses `DistributedAttention`", language.distributed_attention, "0", FP32)
 
 row("timers", "`wall_clock_breakdown`", figures.wall_clock_breakdown, "03", FP32, [TWO, ONE])
@@ -131,7 +135,9 @@ row("zero_to_fp32", "`zero_to_fp32`", checkpoints.zero_to_fp32, "123", model_cla
 row("universal", "Universal checkpoints, from 2 ranks to 1 and back", checkpoints.universal, "123",
     on=[(TWO, ONE, TWO)])
 row("portable", "Checkpoints from mps to the CPU accelerator and back", checkpoints.across_accelerators,
-    dtypes=["fp32", "bf16"], on=[(TWO, CPU, TWO)])
+    dtypes=["fp32", "bf16"], on=[(TWO, CPU, TWO)], torch_adam=True)
+row("portable_fused", "The same with FusedAdam on both", checkpoints.across_accelerators, "023", FP32,
+    [(TWO, CPU, TWO)], torch_adam=False)
 
 row("long_run", "Memory levels off over 500 steps of varying length", memory.levels_off, "32", FP32, [TWO],
     slow=True)

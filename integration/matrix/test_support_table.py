@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from integration.matrix import support_table
-from integration.matrix.checks import problem
+from integration.matrix.checks import language, problem
 from integration.matrix.table import CASES
 from tests.support import training
 
@@ -67,3 +67,6 @@ def test_the_tolerances_catch_a_sum_taken_for_a_mean(dtype, factor):
     losses, _ = training.plain_training(problem.STEPS, make_optimizer=scaled)
     with pytest.raises(AssertionError, match="not close"):
         problem.assert_matches(dtype, losses, {}, training.plain_training(problem.STEPS))
+    losses = language.plain_training(0.0, language.llama, scaled)
+    with pytest.raises(AssertionError, match="not close"):
+        language.assert_same_losses(SimpleNamespace(dtype=dtype), losses, 0.0)

@@ -29,7 +29,10 @@ class Checkpointed(training.Classifier):
 
     def forward(self, inputs, labels):
         hidden = self.layers[0](inputs)
-        hidden = self.checkpoint(self.middle, hidden) if self.checkpoint else self.middle(hidden)
+        given = hidden
+        hidden = self.checkpoint(self.middle, given) if self.checkpoint else self.middle(given)
+        # DeepSpeed empties an input that it keeps in another form.
+        self.kept_whole = given.is_mps and given.numel() == hidden.shape[0] * self.layers[0].out_features
         return nn.functional.cross_entropy(self.layers[5](hidden).float(), labels)
 
 
@@ -40,6 +43,7 @@ def checkpointing(case, function="checkpoint", **options):
         engine.register_forward_pre_hook(lambda *_: deepspeed.checkpointing.reset())
         problem.assert_trains_as_plain(case, engine, share=(0, 1))
     assert model.runs == 2 * problem.STEPS * engine.gradient_accumulation_steps()
+    assert model.kept_whole == (not options)
 
 
 def dropout_is_replayed(case):

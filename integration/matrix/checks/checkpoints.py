@@ -75,10 +75,14 @@ def universal(case):
             ds_to_universal.main(ds_to_universal.parse_arguments())
 
 
-def across_accelerators(case):
+def across_accelerators(case, torch_adam):
+    """Without `torch_adam`, the CPU accelerator compiles its FusedAdam, which takes a while."""
     if case.route[case.leg].launcher == "cpu":
         assert problem.device() == "cpu"
         assert sys.platform == "darwin" or not torch.backends.mps.is_available()
     settings = problem.config(case)
-    settings["optimizer"]["params"]["torch_adam"] = True  # The CPU accelerator would compile its FusedAdam.
+    settings["optimizer"]["params"]["torch_adam"] = torch_adam
     _carry_on(case, settings, f"leg{case.leg - 1}")
+    # The CPU's leg could import a class of ours that was pickled, and a machine without ds_mps could not.
+    saved = list((case.folder / f"leg{case.leg}").glob("*.pt"))
+    assert saved and not any(b"ds_mps" in file.read_bytes() for file in saved)

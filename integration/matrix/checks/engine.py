@@ -25,6 +25,20 @@ class Unused(Classifier):
         self.spare = nn.Linear(3, 7)
 
 
+class Branching(Classifier):
+    """Takes one of two last layers in turn, as a router or an optional input would make it."""
+
+    def __init__(self, calls_per_step):
+        super().__init__()
+        self.heads = nn.ModuleList([self.layers.pop(-1), nn.Linear(13, training.CLASSES)])
+        self.calls, self.calls_per_step = 0, calls_per_step
+
+    def forward(self, inputs, labels):
+        head = self.heads[self.calls // self.calls_per_step % 2]
+        self.calls += 1
+        return nn.functional.cross_entropy(head(self.layers(inputs)).float(), labels)
+
+
 class Tied(Classifier):
     def __init__(self):
         super().__init__()
@@ -38,6 +52,22 @@ def trains(case, model_class=Classifier, **changes):
         assert_trains_as_plain(case, engine, model_class=model_class, clip=changes.get("gradient_clipping"))
 
 
+def accumulates_in_fp32(case):
+    """In bf16, with its 8 bits, 1 + 2**-12 - 1 would be nothing."""
+    model = make_model()
+    settings = problem.config(case, accumulation=3, data_types={"grad_accum_dtype": "fp32"})
+    with engine_for(settings, model) as engine:
+        assert_trains_as_plain(case, engine)
+        bias, values = model.layers[0].bias, [-1.0, 2.0**-12, 1.0]
+        *others, last = problem.micro_batches(engine, STEPS)
+        with bias.register_hook(lambda gradient: torch.full_like(gradient, values.pop())):
+            problem.take_step(engine, others)
+            engine.backward(engine(*last))
+        total = deepspeed.utils.safe_get_full_grad(bias).cpu()
+        engine.step()
+    assert total.tolist() == [2.0**-12] * len(total), total
+
+
 def unused_parameters(case):
     # ZeRO gives an unused parameter a zero gradient where PyTorch gives none, so only weight decay differs.
     adam = training.ADAM | {"weight_decay": 0.0}
@@ -47,10 +77,21 @@ def unused_parameters(case):
         assert_trains_as_plain(case, engine, model_class=Unused, make_optimizer=plain)
 
 
+def idle_parameters(case, **changes):
+    # Without momentum, the zero gradient that ZeRO gives an idle parameter moves it no more than none does.
+    plain_sgd, model = functools.partial(torch.optim.SGD, lr=0.3), make_model(lambda: Branching(2))
+    untested = {"zero_allow_untested_optimizer": True, "zero_force_ds_cpu_optimizer": False}
+    settings = problem.config(case, optimizer=None, **untested, **changes)
+    with engine_for(settings, model, optimizer=plain_sgd(model.parameters())) as engine:
+        assert_trains_as_plain(case, engine, model_class=lambda: Branching(1), make_optimizer=plain_sgd)
+
+
 def zero_init(case):
     settings = problem.config(case)
     with deepspeed.zero.Init(config_dict_or_path=settings):
         model = Classifier()
+        # As for a rotary embedding's frequencies, which 16 bits would spoil.
+        assert torch.arange(3, dtype=torch.float32).dtype == torch.float32
     for parameter, start in zip(model.parameters(), make_model().parameters(), strict=True):
         assert parameter.numel() == 0
         assert parameter.ds_tensor.numel() == -(-start.numel() // dist.get_world_size())
@@ -85,15 +126,21 @@ def client_optimizer(case):
         assert_trains_as_plain(case, engine, make_optimizer=scheduled_sgd)
 
 
+def overflowing(gradient):
+    """One element on one rank. Under ZeRO only its owner sees it, and has to tell the others."""
+    gradient = gradient.clone()
+    if dist.get_rank() == dist.get_world_size() - 1:
+        gradient[0] = float("inf")
+    return gradient
+
+
 def overflow(case, **changes):
     fp16 = {"enabled": True, "initial_scale_power": 8, "hysteresis": 1}
     with engine_for(problem.config(case, fp16=fp16, **changes)) as engine:
         losses = problem.train(engine, range(2))
         before = training.full_weights(engine)
-        batches = problem.micro_batches(engine, 99)
-        if dist.get_rank() == dist.get_world_size() - 1:
-            batches[0][0][0, 0] = float("inf")
-        problem.take_step(engine, batches)
+        with engine.module.layers[0].bias.register_hook(overflowing):
+            problem.take_step(engine, problem.micro_batches(engine, 99))
         after, skipped = training.full_weights(engine), engine.skipped_steps
         scale = getattr(engine.optimizer, "loss_scale_config", engine.optimizer).cur_scale
         losses += problem.train(engine, range(2, STEPS))

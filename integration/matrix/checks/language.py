@@ -37,9 +37,9 @@ def tokens(step):
 
 
 @functools.cache
-def plain_training(clip, make_model):
+def plain_training(clip, make_model, make_optimizer=training.adamw):
     model, losses = make_model(), []
-    optimizer = training.adamw(model.parameters())
+    optimizer = make_optimizer(list(model.parameters()))
     for step in range(STEPS):
         loss = model(tokens(step), labels=tokens(step)).loss
         optimizer.zero_grad()
@@ -81,9 +81,9 @@ def autotp_trains(case, clip=0.0):
     assert_same_losses(case, losses, clip)
 
 
-def autoep_trains(case):
+def autoep_trains(case, clip=0.0):
     losses, experts = [], {"enabled": True, "autoep_size": 2, "preset_model": "mixtral"}
-    settings = config(case, 0.0, expert_parallel=experts) | {"train_micro_batch_size_per_gpu": 1}
+    settings = config(case, clip, expert_parallel=experts) | {"train_micro_batch_size_per_gpu": 1}
     whole = mixtral().num_parameters()
     with problem.engine_for(settings, mixtral(), model_parameters=None) as engine:
         for step in range(STEPS):
@@ -93,7 +93,7 @@ def autoep_trains(case):
             engine.step()
             losses.append(loss.item())
         assert engine.module.num_parameters() < 0.6 * whole
-    assert_same_losses(case, training.mean_over_ranks(losses), 0.0, mixtral)
+    assert_same_losses(case, training.mean_over_ranks(losses), clip, mixtral)
 
 
 def generates(case):

@@ -52,8 +52,12 @@ def local_weights(model, engine):
 def trains(case, model_class=training.Classifier, clip=0.0, **options):
     model = training.make_model(model_class)
     settings = problem.config(case, accumulation=3, gradient_clipping=clip)
+    runs = []
+    model.layers[3].register_forward_hook(lambda *_: runs.append(1))
     with problem.engine_for(settings, pipeline_of(model, **options)) as engine:
         losses = train(engine, range(STEPS))
+        recomputed = "activation_checkpoint_interval" in options
+        assert len(runs) == (3 * STEPS * (1 + recomputed) if engine.is_last_stage() else 0)
         evaluated = engine.eval_batch(batches(engine, STEPS)).item()
         weights = local_weights(model, engine)
     assert 0 < len(weights) < len(list(model.parameters()))
