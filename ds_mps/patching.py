@@ -70,11 +70,14 @@ def patch(target: str, *, why: str, remove_when: str, required: bool = False) ->
 
 def installed_since(library: str, release: str) -> bool:
     """For declaring a patch only where its target exists. It works while the library is half imported."""
-    from importlib.metadata import version
+    from importlib.metadata import PackageNotFoundError, version
 
     from packaging.version import Version
 
-    return Version(version(library)).release >= Version(release).release
+    try:
+        return Version(version(library)).release >= Version(release).release
+    except PackageNotFoundError:  # It is absent, and someone only asks for it; or it is a source checkout.
+        return True
 
 
 def supply(target: str, *, why: str, remove_when: str, required: bool = False) -> Callable[[F], F]:

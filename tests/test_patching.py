@@ -86,6 +86,11 @@ def test_a_patch_can_be_skipped(upstream, monkeypatch):
     assert importlib.import_module(upstream()).double(1) == 2
 
 
+def test_a_library_with_no_metadata_counts_as_new():
+    assert patching.installed_since("torch", "2.13") and not patching.installed_since("torch", "99")
+    assert patching.installed_since("no-such-library", "99")
+
+
 def test_every_patch_finds_its_target():
     hooks.declare_all()
     for patch in patching.PATCHES:

@@ -87,6 +87,11 @@ def test_each_check_can_fail(ranks, size, name, fault):
     assert all(clean is None and faulty for clean, faulty in outcomes)
 
 
+def test_a_kernel_that_crashes_does_not_take_the_others_with_it():
+    with mock.patch.object(KERNELS[0], "problem", side_effect=SystemError):
+        assert checks.by_rank_count()[1][f"kernel {KERNELS[1].name}"]() is None
+
+
 def test_the_command_passes():
     output = processes.run([processes.BIN / "ds-mps", "selftest", "--json"], env={"HF_HUB_OFFLINE": 1}).stdout
     report = json.loads(output[output.index('{\n  "version"') :])

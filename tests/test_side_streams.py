@@ -5,6 +5,7 @@ import torch
 import torch.distributed as dist
 
 from ds_mps.device import streams
+from ds_mps.emulator import controls
 from tests.support import training
 
 pytestmark = pytest.mark.skipif(not hasattr(torch.mps, "Stream"), reason="torch.mps has streams from 2.15")
@@ -32,36 +33,49 @@ def test_the_engine_trains_on_a_side_stream(ranks, staging):
         training.assert_same_training(result, training.plain_training())
 
 
-def recorded_on(stream):
-    event = streams.Event()
+def inside(stream, action):
     with torch.mps.stream(stream):
-        event.record()
+        return action()
+
+
+def synchronizations_in(action):
+    before = controls.counters()["synchronizations"]
+    action()
+    return controls.counters()["synchronizations"] - before
+
+
+def recorded():
+    return streams.current_stream().record_event()
+
+
+def recorded_by_torch():
+    event = torch.mps.Event()
+    event.record()
     return event
 
 
+WAITS = {
+    "for the side stream": lambda side: streams.current_stream().wait_stream(side),
+    "for our name for it": lambda side: streams.current_stream().wait_stream(
+        inside(side, streams.current_stream)
+    ),
+    "for our event on it": lambda side: streams.current_stream().wait_event(inside(side, recorded)),
+    "for our event recorded later": lambda side: inside(side, streams.current_stream).record_event().wait(),
+    "for torch's event": lambda side: streams.current_stream().wait_event(recorded_by_torch()),
+    "on it, for the default": lambda side: inside(
+        side, lambda: streams.Stream().wait_stream(streams.default_stream())
+    ),
+    "on it, for our event": lambda side: inside(side, recorded().wait),
+}
+
+
 @pytest.mark.emulator
-@pytest.mark.parametrize(
-    "wait_for",
-    [
-        lambda side: streams.current_stream().wait_stream(side),
-        lambda side: streams.current_stream().wait_event(side.record_event()),
-        lambda side: streams.current_stream().wait_event(recorded_on(side)),
-        lambda side: recorded_on(side).wait(),
-    ],
-    ids=["stream", "its event", "our event", "Event.wait"],
-)
-def test_our_streams_wait_for_a_side_stream(wait_for):
-    side = torch.mps.Stream()
-    with torch.mps.stream(side):
-        torch.ones(1, device="mps")
-    assert not side.query()
-    wait_for(side)
-    assert side.query()
+@pytest.mark.parametrize("name", WAITS)
+def test_a_wait_that_involves_a_side_stream_is_done_by_the_host(name):
+    assert synchronizations_in(lambda: WAITS[name](torch.mps.Stream())) == 1
 
 
 @pytest.mark.emulator
 def test_our_streams_do_not_stall_the_host_for_each_other():
-    torch.ones(1, device="mps")
-    streams.current_stream().wait_stream(streams.Stream())
-    streams.current_stream().wait_event(streams.Stream().record_event())
-    assert not torch.mps.default_stream().query()
+    assert not synchronizations_in(lambda: streams.current_stream().wait_stream(streams.Stream()))
+    assert not synchronizations_in(lambda: streams.Stream().wait_event(recorded()))

@@ -137,7 +137,7 @@ class MPSAccelerator(DeepSpeedAccelerator):
         return streams.current_stream()
 
     def default_stream(self, device_index: object = None) -> streams.Stream:
-        return streams.current_stream()
+        return streams.default_stream()
 
     # Memory. As on CUDA, resetting one peak resets them all.
 

@@ -15,13 +15,13 @@ _MPS_DEVICE_TYPE = torch._C._autograd.DeviceType.MPS.value
 _HAS_SIDE_STREAMS = hasattr(torch.mps, "current_stream")
 
 
-def _is_side_stream(stream: Any) -> bool:
-    """None, like each of our streams, stands for the selected one."""
-    if not _HAS_SIDE_STREAMS:
-        return False
-    if stream is None or isinstance(stream, Stream):
-        stream = torch.accelerator.current_stream(0)
-    return bool(stream.stream_id)
+def _selected_id() -> int:
+    return torch.accelerator.current_stream(0).stream_id if _HAS_SIDE_STREAMS else 0
+
+
+def _involves_a_side_stream(*streams: Any) -> bool:
+    """The selected stream always counts, since work goes there whichever of ours is named."""
+    return bool(_selected_id()) or any(getattr(stream, "stream_id", 0) for stream in streams)
 
 
 class Event:
@@ -33,13 +33,13 @@ class Event:
         self._pending = self._on_side_stream = False
 
     def record(self, stream: Any = None) -> None:
-        self._pending, self._on_side_stream = True, _is_side_stream(stream)
+        self._pending, self._on_side_stream = True, _involves_a_side_stream(stream)
         if self._timed:
             self.synchronize()
             self._seconds = time.perf_counter()
 
     def wait(self, stream: Any = None) -> None:
-        if self._on_side_stream or _is_side_stream(stream):
+        if self._on_side_stream or _involves_a_side_stream(stream):
             self.synchronize()
 
     def synchronize(self) -> None:
@@ -59,11 +59,11 @@ class Event:
 
 
 class Stream(torch.Stream):
-    """The selected queue. It is a `torch.Stream` so that `Tensor.record_stream` takes it."""
+    """Entering one selects nothing. It is a `torch.Stream` so that `Tensor.record_stream` takes it."""
 
-    def __new__(cls, *args: Any, **kwargs: Any) -> "Stream":
+    def __new__(cls, *args: Any, stream_id: int = 0, **kwargs: Any) -> "Stream":
         create: Any = super().__new__
-        return create(cls, stream_id=0, device_index=0, device_type=_MPS_DEVICE_TYPE)
+        return create(cls, stream_id=stream_id, device_index=0, device_type=_MPS_DEVICE_TYPE)
 
     def __enter__(self) -> "Stream":
         return self
@@ -73,17 +73,20 @@ class Stream(torch.Stream):
 
     def wait_event(self, event: Any) -> None:
         if isinstance(event, Event):
-            event.wait()
+            event.wait(self)
         elif _HAS_SIDE_STREAMS:
             self.synchronize()
 
     def wait_stream(self, stream: Any) -> None:
-        if not isinstance(stream, Stream) and (_is_side_stream(stream) or _is_side_stream(self)):
+        if _involves_a_side_stream(self, stream):
             self.synchronize()
 
     def record_event(self, event: Any = None) -> Any:
         event = Event() if event is None else event
-        event.record()
+        if isinstance(event, Event):
+            event.record(self)
+        else:
+            event.record()
         return event
 
     def synchronize(self) -> None:
@@ -98,6 +101,10 @@ _DEFAULT = Stream()
 
 
 def current_stream(device: object = None) -> Stream:
+    return Stream(stream_id=selected) if (selected := _selected_id()) else _DEFAULT
+
+
+def default_stream(device: object = None) -> Stream:
     return _DEFAULT
 
 

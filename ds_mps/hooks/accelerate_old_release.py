@@ -10,6 +10,7 @@ from typing import Any
 from ds_mps.errors import ConfigError
 from ds_mps.hooks.accelerate_limits import UPGRADE, is_before_1_16
 from ds_mps.hooks.accelerate_state import accelerate_is_on_mps
+from ds_mps.log import warn_once
 from ds_mps.patching import F, patch
 
 _RNG_KEY = "torch_mps_manual_seed"  # As 1.16 writes and reads it.
@@ -54,9 +55,14 @@ def accelerate_restores_mps_rng(original: Callable[..., Any], *args: Any, **kwar
 
     result, given = original(*args, **kwargs), _arguments(original, args, kwargs)
     file = _random_states_file(given["input_dir"], given["process_index"])
-    # Like Accelerate, accept a checkpoint from fewer ranks or from another device.
-    if accelerate_is_on_mps() and file.is_file() and _RNG_KEY in (states := load(file)):
-        torch.mps.set_rng_state(states[_RNG_KEY])
+    if accelerate_is_on_mps():
+        try:
+            torch.mps.set_rng_state(load(file)[_RNG_KEY])
+        except Exception as error:  # Accelerate goes on too, as from fewer ranks or another device.
+            warn_once(
+                f"{file} gave no random state for the GPU ({error!r}). Training goes on, but with other "
+                "dropout masks than an unbroken run."
+            )
     return result
 
 
@@ -107,6 +113,22 @@ def resumed_loader_knows_its_batch_size(original: Callable[..., int], loader: An
     while isinstance(sampler, SkipBatchSampler):
         sampler = sampler.batch_sampler
     return original(SimpleNamespace(sampler=None, batch_sampler=sampler))
+
+
+@_patch_1_15(
+    "accelerate.accelerator:Accelerator.prepare",
+    "FSDP replaces meta parameters, and the optimizer keeps the old ones, so nothing is trained.",
+)
+def refuse_optimizer_of_meta_weights(
+    original: Callable[..., Any], accelerator: Any, *objects: Any, **kwargs: Any
+) -> Any:
+    groups = [group for each in objects for group in getattr(each, "param_groups", ())]
+    if accelerator.distributed_type == "FSDP" and any(p.is_meta for group in groups for p in group["params"]):
+        raise ConfigError(
+            "With FSDP, Accelerate 1.15 would not train weights that are on the meta device. Prepare the "
+            f"model first and make the optimizer afterwards. Or: {UPGRADE}"
+        )
+    return original(accelerator, *objects, **kwargs)
 
 
 @_patch_1_15(

@@ -8,7 +8,7 @@ from typing import Any
 
 from ds_mps.errors import ConfigError
 from ds_mps.hooks.deepspeed_startup import deepspeed_is_on_mps
-from ds_mps.patching import patch
+from ds_mps.patching import installed_since, patch
 
 _ENGINE = "deepspeed.runtime.engine:DeepSpeedEngine"
 _STAGE3 = "deepspeed.runtime.zero.stage3:DeepSpeedZeroOptimizer_Stage3"
@@ -86,7 +86,6 @@ def find_saved_swap_files(
     return original(engine, load_dir, tag, *args, **kwargs)
 
 
-@patch(f"{_STAGE3}._rigid_load_state_dict", **_PARTIAL_RESUME)
 def restore_shard_to_ssd(
     original: Callable[..., None],
     zero: Any,
@@ -118,6 +117,10 @@ def restore_shard_to_ssd(
         else:
             zero.fp32_partitioned_groups_flat[index].data.copy_(saved.data)
             zero._reassign_or_swap_out_partitioned_parameters(index)
+
+
+if installed_since("deepspeed", "0.20"):  # Before that it has other arguments, and may be in use on the CPU.
+    patch(f"{_STAGE3}._rigid_load_state_dict", **_PARTIAL_RESUME)(restore_shard_to_ssd)
 
 
 def _cannot_load(reason: str) -> ConfigError:

@@ -8,6 +8,11 @@ from ds_mps.kernels.quantize import dequantize_groups, quantize_groups
 KERNELS = (adam, lion, lamb_step, quantize_groups, dequantize_groups)
 
 
+def check(name: str) -> str | None:
+    """The kernel's first problem in any dtype, or None. `DS_MPS_METAL` plays no part."""
+    (kernel,) = (each for each in KERNELS if each.name == name)
+    return next(filter(None, map(kernel.problem, kernel.DTYPES)), None)
+
+
 def check_all() -> dict[str, str | None]:
-    """Each kernel's name, with its first problem in any dtype, or None. `DS_MPS_METAL` plays no part."""
-    return {kernel.name: next(filter(None, map(kernel.problem, kernel.DTYPES)), None) for kernel in KERNELS}
+    return {kernel.name: check(kernel.name) for kernel in KERNELS}

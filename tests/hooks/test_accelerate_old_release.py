@@ -85,6 +85,21 @@ def test_fsdp2_asks_for_an_upgrade(monkeypatch):
         Accelerator(fsdp_plugin=FullyShardedDataParallelPlugin(fsdp_version=2))
 
 
+@fresh_accelerate()
+def prepare_meta_weights():
+    from accelerate import Accelerator, FullyShardedDataParallelPlugin
+
+    plugin = FullyShardedDataParallelPlugin(fsdp_version=1, use_orig_params=True)
+    model = nn.Linear(2, 2, device="meta")
+    with pytest.raises(ConfigError, match="meta device"):
+        Accelerator(fsdp_plugin=plugin).prepare(model, torch.optim.SGD(model.parameters()))
+
+
+@only_on_1_15
+def test_fsdp1_refuses_an_optimizer_of_meta_weights(ranks):
+    ranks(2).run(prepare_meta_weights)
+
+
 @only_on_1_15
 def test_copy_tensor_to_devices_asks_for_an_upgrade():
     from accelerate.utils import copy_tensor_to_devices

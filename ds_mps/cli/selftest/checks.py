@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 
 from ds_mps import settings
-from ds_mps.kernels.checks import KERNELS, check_all
+from ds_mps.kernels.checks import KERNELS, check
 from ds_mps.transfer import copy as copies
 from ds_mps.transfer import host_view
 
@@ -81,10 +81,6 @@ def checkpointed_dropout() -> str | None:
     outputs = checkpoint(lambda x: torch.nn.functional.dropout(x), inputs, use_reentrant=False)
     (gradient,) = torch.autograd.grad(outputs.sum(), inputs)
     return None if torch.equal(gradient, outputs) else "the backward pass drew another dropout mask"
-
-
-def _kernel(name: str) -> str | None:
-    return check_all()[name]
 
 
 def _exchange(dtype: torch.dtype, half: int, async_op: bool, shift: int) -> list[str]:
@@ -181,7 +177,7 @@ def by_rank_count() -> dict[int, dict[str, Check]]:
         "zero-copy view": view_sees_queued_work,
         "storage resize": storage_resize,
         "checkpointed dropout": checkpointed_dropout,
-        **{f"kernel {kernel.name}": functools.partial(_kernel, kernel.name) for kernel in KERNELS},
+        **{f"kernel {kernel.name}": functools.partial(check, kernel.name) for kernel in KERNELS},
     }
     together: dict[str, Check] = {
         "collectives, zero-copy": functools.partial(collectives, True),

@@ -24,6 +24,7 @@ def _on_each_rank(checks: list[Check], folder: Path) -> None:
         started = time.perf_counter()
         problem = check()
         file.write_text(json.dumps({"problem": problem, "seconds": round(time.perf_counter() - started, 1)}))
+        dist.barrier()  # Or a peer's failure in the next check could be blamed on this one.
 
 
 def _one_job(ranks: int, checks: list[Check]) -> list[dict[str, Any]]:

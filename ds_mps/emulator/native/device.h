@@ -71,7 +71,10 @@ struct Guard final : c10::impl::NoOpDeviceGuardImpl<c10::kMPS> {
   c10::Stream exchangeStream(c10::Stream next) const noexcept override {
     return stream(std::exchange(current_stream, next.id()));
   }
-  bool queryStream(const c10::Stream& asked) const override { return !queues.at(asked.id()).pending; }
+  bool queryStream(const c10::Stream& asked) const override {
+    TORCH_CHECK(TORCH_VERSION_MINOR >= 16, "mps emulator: a Mac cannot query a stream before torch 2.16");
+    return !queues.at(asked.id()).pending;
+  }
   void synchronizeStream(const c10::Stream& awaited) const override { synchronize(awaited.id()); }
   void synchronizeDevice(c10::DeviceIndex) const override { synchronize(); }
   void record(void** event, const c10::Stream& on, c10::DeviceIndex, c10::EventFlag) const override {
