@@ -11,6 +11,7 @@ import pytest
 import yaml
 from accelerate.commands import launch
 
+from ds_mps.hooks.accelerate_limits import is_before_1_16
 from tests.support.processes import free_port, run
 
 TWO_MACS = "--num_machines=2 --main_process_ip=127.0.0.1"
@@ -23,14 +24,18 @@ def plan(monkeypatch, tmp_path):
     started = []
 
     def torchrun(args):
-        ranks = int(args.nproc_per_node), int(getattr(args, "nnodes", 1))
+        ranks = int(args.nproc_per_node), int(str(args.nnodes).partition(":")[0])
         started.append(SimpleNamespace(ranks=ranks, env=dict(os.environ), args=args))
 
-    def command(words, env, quiet):
+    def command(words, env, quiet=False):
         started.append(SimpleNamespace(ranks=(1, 1), env=env, command=words))
+        return mock.Mock(returncode=0)
 
-    monkeypatch.setattr(launch, "_run_torchrun", torchrun)
-    monkeypatch.setattr(launch, "_run_subprocess", command)
+    monkeypatch.setattr("torch.distributed.run.run", torchrun)
+    if is_before_1_16():
+        monkeypatch.setattr(launch, "subprocess", SimpleNamespace(Popen=command))
+    else:
+        monkeypatch.setattr(launch, "_run_subprocess", command)
     monkeypatch.setattr(launch, "default_config_file", str(tmp_path / "absent.yaml"))
     monkeypatch.delenv("GLOO_SOCKET_IFNAME", raising=False)
     monkeypatch.chdir(tmp_path)

@@ -16,6 +16,7 @@ from accelerate.utils import (
 from torch.utils.data import DataLoader
 
 from ds_mps.errors import ConfigError, DsMpsError
+from ds_mps.hooks.accelerate_limits import is_before_1_16
 from tests.support import training
 from tests.support.huggingface import fresh_accelerate
 
@@ -135,6 +136,7 @@ def draws_around_synchronising():
     return before, torch.rand(4, device="mps").tolist()
 
 
+@pytest.mark.skipif(is_before_1_16(), reason="Accelerate 1.15 raises: 'mps' is not a valid RNGType")
 def test_the_mps_generator_can_be_synchronised(ranks):
     first, second = ranks(2).run(draws_around_synchronising)
     assert first[0] != second[0]
