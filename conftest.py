@@ -20,11 +20,22 @@ def pytest_runtest_setup(item):
 
 
 @pytest.fixture(scope="session")
-def ranks():
-    """`ranks(2).run(function, *args)` runs a module-level function on two ranks and returns their results."""
+def pools():
     pools = Pools()
-    yield pools.get
+    yield pools
     pools.close()
+
+
+@pytest.fixture(scope="session")
+def ranks(pools):
+    """`ranks(2).run(function, *args)` runs a module-level function on two ranks and returns their results."""
+    return pools.get
+
+
+@pytest.fixture(autouse=True)
+def _fresh_ranks(pools):
+    """Only between tests, since a test may leave something on its ranks for its next call."""
+    pools.retire_crowded()
 
 
 @pytest.fixture(params=[True, False], ids=["zero-copy", "copy"])

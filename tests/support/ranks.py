@@ -11,11 +11,15 @@ import time
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
 
+import psutil
+
 from tests.support.processes import BIN, environment, free_port, kill_tree
 
 START_SECONDS = 400
 # Once one rank has failed, the others may be waiting for it.
 STRAGGLER_SECONDS = 10
+# DeepSpeed never frees the groups it makes, and gloo polls for each: 900 threads keep a core busy when idle.
+MOST_THREADS = 250
 
 
 def is_emulated():
@@ -48,7 +52,10 @@ class Pool:
         while len(links) < self.size:
             if wait([listener], 1):
                 link = Connection(listener.accept()[0].detach())
-                links[link.recv()] = link
+                rank, pid = link.recv()
+                links[rank] = link
+                if rank == 0:
+                    self._first_rank = psutil.Process(pid)
             elif self._process.poll() is not None or time.monotonic() > deadline:
                 self._fail("the ranks did not start")
         self._links = [links[rank] for rank in range(self.size)]
@@ -57,6 +64,12 @@ class Pool:
     @property
     def alive(self):
         return bool(self._links)
+
+    @property
+    def crowded(self):
+        with contextlib.suppress(psutil.NoSuchProcess):  # The next task will say that it died.
+            return self._first_rank.num_threads() > MOST_THREADS
+        return False
 
     def output(self):
         """What the ranks have printed since the last time."""
@@ -120,6 +133,11 @@ class Pools:
         if size not in self._pools or not self._pools[size].alive:
             self._pools[size] = Pool(size)
         return self._pools[size]
+
+    def retire_crowded(self):
+        for pool in self._pools.values():
+            if pool.alive and pool.crowded:
+                pool.close()
 
     def close(self):
         with contextlib.ExitStack() as closing:

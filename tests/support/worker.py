@@ -21,7 +21,7 @@ def main():
     client = socket.socket(socket.AF_UNIX)
     client.connect(sys.argv[1])
     link = Connection(client.detach())
-    link.send(dist.get_rank())
+    link.send((dist.get_rank(), os.getpid()))
     while True:
         try:
             task = link.recv_bytes()
