@@ -1,4 +1,5 @@
 # make demo     fine-tune distilgpt2 (ARGS="--resume" passes arguments to the example)
+# make quick    lint, types, the import contract and the tests that need no device
 # make test     lint, types, the import contract and the tests
 # make matrix   every test, the slow ones too; TORCH=2.16.0 picks another torch
 
@@ -14,10 +15,13 @@ ON_MPS := $(if $(filter Darwin,$(shell uname -s)),,$(BIN)/ds-mps emulate --)
 # Launching is mostly one process importing libraries, so a second test worker fills the idle core.
 WORKERS ?= -n 2 --dist loadfile
 
-.PHONY: demo test lint matrix
+.PHONY: demo quick test lint matrix
 
 demo: $(VENV)/.examples
 	DS_ACCELERATOR=mps $(ON_MPS) $(BIN)/deepspeed examples/train.py $(ARGS)
+
+quick: lint
+	$(BIN)/pytest tests/unit $(ARGS)
 
 test: lint
 	$(ON_MPS) $(BIN)/pytest -m "not slow" $(WORKERS) $(ARGS)

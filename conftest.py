@@ -7,8 +7,10 @@ from tests.support.ranks import Pools, is_emulated
 pytest_plugins = ["tests.support.logs", "integration.matrix.support_table"]
 
 
-def pytest_configure():
-    if not torch.backends.mps.is_available():
+def pytest_collection_finish(session):
+    unit_tests = session.config.rootpath / "tests" / "unit"
+    needs_device = any(not item.path.is_relative_to(unit_tests) for item in session.items)
+    if needs_device and not torch.backends.mps.is_available():
         raise pytest.UsageError("There is no mps device. On Linux, run: ds-mps emulate -- pytest")
 
 

@@ -1,9 +1,10 @@
 """The `DS_MPS_*` environment variables. docs/reference.md lists them for users."""
 
+import contextlib
 import math
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, Generic, TypeVar
 
 from ds_mps.errors import ConfigError
@@ -16,9 +17,21 @@ ALL: dict[str, "Setting[Any]"] = {}
 class Setting(Generic[T]):
     def __init__(self, name: str, default: T, parse: Callable[[str], T]) -> None:
         self.name, self.default, self._parse = name, default, parse
+        self._overrides: list[T] = []
         ALL[name] = self
 
+    @contextlib.contextmanager
+    def overridden(self, value: T) -> Iterator[None]:
+        """For checks and benchmarks that try both values in one process."""
+        self._overrides.append(value)
+        try:
+            yield
+        finally:
+            self._overrides.pop()
+
     def get(self) -> T:
+        if self._overrides:
+            return self._overrides[-1]
         text = os.environ.get(self.name, "").strip()
         if not text:
             return self.default
@@ -64,6 +77,7 @@ def _names(text: str) -> frozenset[str]:
 DISABLE = Setting("DS_MPS_DISABLE", False, _switch)
 ZERO_COPY = Setting("DS_MPS_ZERO_COPY", True, _switch)
 METAL = Setting("DS_MPS_METAL", True, _switch)
+LOW_MEMORY = Setting("DS_MPS_LOW_MEMORY", True, _switch)
 WATCHDOG_TIMEOUT = Setting("DS_MPS_WATCHDOG_TIMEOUT", 30.0, _number(0, 1e6, "seconds, or 0 for no watchdog"))
 SKIP_PATCHES: Setting[frozenset[str]] = Setting("DS_MPS_SKIP_PATCHES", frozenset(), _names)
 EMULATOR_MEMORY = Setting("DS_MPS_EMULATOR_MEMORY", 16 * 2**30, parse_size)

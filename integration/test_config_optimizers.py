@@ -8,7 +8,7 @@ import torch
 import torch._inductor.config
 
 from ds_mps.kernels.shader import Shader
-from integration.offload import support as offload
+from tests.support import offload as offload
 from tests.support import textbook
 from tests.support.training import (
     assert_same_training,

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import nn
 
 from ds_mps.comm.activity import totals
-from integration.offload.support import engine_for
+from tests.support.offload import engine_for
 from tests.support.training import mean_over_ranks
 
 CONFIG = Path(__file__).parents[1] / "configs/deepspeed/zeropp.json"

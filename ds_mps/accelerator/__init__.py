@@ -1,8 +1,14 @@
-"""DeepSpeed's accelerator for mps."""
+"""What DeepSpeed gets for mps: the accelerator, its op builders and the compile backend."""
 
-# DeepSpeed asks for the class while it loads, so it has to start loading first.
-import deepspeed  # noqa: F401
+from typing import Any
 
-from ds_mps.accelerator.interface import MPSAccelerator
 
-__all__ = ["MPSAccelerator"]
+def __getattr__(name: str) -> Any:
+    if name != "MPSAccelerator":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    # DeepSpeed asks for the class while it loads, so it has to start loading first.
+    import deepspeed  # noqa: F401
+
+    from ds_mps.accelerator.interface import MPSAccelerator
+
+    return MPSAccelerator

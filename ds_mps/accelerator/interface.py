@@ -245,10 +245,10 @@ class MPSAccelerator(DeepSpeedAccelerator):
     # Op builders
 
     def op_builder_dir(self) -> str:
-        return "ds_mps.op_builder"
+        return "ds_mps.accelerator.op_builder"
 
     def get_op_builder(self, class_name: str) -> type:
-        from ds_mps.op_builder import get_builder
+        from ds_mps.accelerator.op_builder import get_builder
 
         return get_builder(class_name)
 

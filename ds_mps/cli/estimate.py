@@ -11,13 +11,14 @@ from rich.console import Console
 from rich.table import Table
 
 from ds_mps import settings
-from ds_mps.cluster import survey
-from ds_mps.cluster.estimate.footprint import gibibytes, in_words, model_states, on_ssd
-from ds_mps.cluster.estimate.models import ModelSize, size_of
-from ds_mps.cluster.estimate.plans import WIDTHS, Plan, plans_for
-from ds_mps.cluster.hosts import add_host_arguments, hosts_from
-from ds_mps.cluster.ssh import Access, add_access_arguments
+from ds_mps.cli.arguments import positive
+from ds_mps.doctor import remote_checks
 from ds_mps.errors import ConfigError, DsMpsError
+from ds_mps.estimate.footprint import gibibytes, in_words, model_states, on_ssd
+from ds_mps.estimate.models import ModelSize, size_of
+from ds_mps.estimate.plans import WIDTHS, Candidate, plans_for
+from ds_mps.launch.hosts import add_host_arguments, hosts_from
+from ds_mps.launch.ssh import Access, add_access_arguments
 
 # The rest of the budget is left for activations, which depend on the batch and are not estimated.
 USABLE_SHARE = 0.8
@@ -32,18 +33,12 @@ class Cluster(NamedTuple):
     slots: int
     budget: int
 
-    def need(self, plan: Plan) -> int:
+    def need(self, plan: Candidate) -> int:
         return self.slots * plan.peak()
 
-    def verdict(self, plan: Plan) -> str:
+    def verdict(self, plan: Candidate) -> str:
         need = self.need(plan)
         return "fits" if need <= USABLE_SHARE * self.budget else "tight" if need <= self.budget else "no"
-
-
-def _positive(text: str) -> int:
-    if not text.isdecimal() or not int(text):
-        raise argparse.ArgumentTypeError(f"expected a whole number from 1 up, not {text!r}")
-    return int(text)
 
 
 def _memory(text: str) -> int:
@@ -61,16 +56,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "model", metavar="MODEL", help="a hub name, a folder, or a parameter count such as 7B"
     )
     add_host_arguments(parser)
-    parser.add_argument(
-        "--macs", type=_positive, metavar="N", help="this many Macs like this one (default 1)"
-    )
+    parser.add_argument("--macs", type=positive, metavar="N", help="this many Macs like this one (default 1)")
     parser.add_argument(
         "--memory", type=_memory, metavar="SIZE", help="each Mac's GPU budget, about two thirds of its RAM"
     )
     parser.add_argument(
         "--dtype", choices=WIDTHS, default="bf16", help="the dtype to plan for (default bf16)"
     )
-    parser.add_argument("--lora", type=_positive, metavar="RANK", help="plan for LoRA of this rank")
+    parser.add_argument("--lora", type=positive, metavar="RANK", help="plan for LoRA of this rank")
     parser.add_argument(
         "--diloco",
         nargs="?",
@@ -118,7 +111,7 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _write(args: argparse.Namespace, plan: Plan) -> None:
+def _write(args: argparse.Namespace, plan: Candidate) -> None:
     try:
         args.write.write_text(json.dumps(plan.config(args.ssd_folder, auto=args.auto), indent=2) + "\n")
     except OSError as error:
@@ -136,7 +129,7 @@ def _cluster(args: argparse.Namespace) -> Cluster:
     if args.memory:
         budgets = [args.memory] * len(hosts)
     else:
-        budgets = survey.memory_budgets(hosts, Access(args.ssh_port, args.python))
+        budgets = remote_checks.memory_budgets(hosts, Access(args.ssh_port, args.python))
     budget, host = min(zip(budgets, hosts, strict=True), key=lambda pair: pair[0] / pair[1].slots)
     return Cluster(len(hosts), sum(host.slots for host in hosts), host.slots, budget)
 
@@ -151,7 +144,7 @@ def _own_budget() -> int:
     return torch.mps.recommended_max_memory()
 
 
-def _simplest(args: argparse.Namespace, model: ModelSize, cluster: Cluster) -> Plan | None:
+def _simplest(args: argparse.Namespace, model: ModelSize, cluster: Cluster) -> Candidate | None:
     plans = plans_for(model, args.dtype, cluster.ranks, args.lora, args.diloco)
     return next((plan for plan in plans if cluster.verdict(plan) == "fits"), None)
 

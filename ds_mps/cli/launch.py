@@ -4,13 +4,13 @@ import argparse
 import os
 import shlex
 
-from ds_mps.cluster import environment
-from ds_mps.cluster.hosts import add_host_arguments, hosts_from
-from ds_mps.cluster.job import Job
-from ds_mps.cluster.launcher import launch
-from ds_mps.cluster.ssh import Access, add_access_arguments, port_number
-from ds_mps.cluster.workspace import PYTHON_FLAGS, kind_of
 from ds_mps.errors import ConfigError
+from ds_mps.launch import environment
+from ds_mps.launch.hosts import add_host_arguments, hosts_from
+from ds_mps.launch.job import Job
+from ds_mps.launch.launcher import launch
+from ds_mps.launch.ssh import Access, add_access_arguments, port_number
+from ds_mps.launch.workspace import PYTHON_FLAGS, kind_of
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 
 from ds_mps.comm import activity
-from ds_mps.device.local_ranks import local_rank_count
+from ds_mps.host.local_ranks import local_rank_count
 from ds_mps.log import notice_once
 
 # A verdict takes the median of this many steps, or DiLoCo rounds, so one save or evaluation cannot sway it.

@@ -5,7 +5,7 @@ from datetime import timedelta
 
 import torch
 
-from ds_mps.comm import agreement
+from ds_mps.comm import header
 from ds_mps.comm.algorithms import Plan
 from ds_mps.comm.region import Part, Region
 from ds_mps.comm.wire import Wire
@@ -28,7 +28,7 @@ class Call:
         for plan in plans:
             dtype = _common_dtype(plan.reads + plan.writes)
             self.messages.append(
-                (plan, dtype or torch.uint8, agreement.shared_fields(name, dtype, plan, len(plans)))
+                (plan, dtype or torch.uint8, header.shared_fields(name, dtype, plan, len(plans)))
             )
             self.reads += plan.reads
             self.writes += plan.writes

@@ -17,16 +17,14 @@ from ds_mps.comm import activity
 from ds_mps.comm.call import Call
 from ds_mps.comm.handle import Handle
 from ds_mps.comm.point_to_point import Transfer
-from ds_mps.comm.shortcut import Shortcut, Shortcuts
 from ds_mps.comm.wire import DisagreementError, Wire, never_free
 from ds_mps.errors import CollectiveError
-from ds_mps.transfer.host_view import host_storage, zero_copy_works
 
 # Past this many open sends and receives, the oldest are checked for having been abandoned.
 _OPEN_TRANSFERS = 64
 
 
-class Job:
+class QueuedCall:
     """An asynchronous call."""
 
     def __init__(self, channel: "Channel", call: Call, afterwards: Callable[[], object] | None) -> None:
@@ -50,11 +48,10 @@ class Channel:
         self.recorded: list[Handle] | None = None  # Set while a coalescing manager is open.
         with torch.inference_mode(False):  # Its frames are written in either mode.
             self.wire = Wire(backend, me, global_ranks)
-        self.shortcuts = Shortcuts(self.wire, me)
         self._lock = threading.RLock()
-        self._jobs: deque[tuple[Job, Handle]] = deque()
+        self._jobs: deque[tuple[QueuedCall, Handle]] = deque()
         self._transfers: list[tuple[Transfer, Handle]] = []
-        self._queue: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
+        self._queue: queue.SimpleQueue[QueuedCall | None] = queue.SimpleQueue()
         self._worker: threading.Thread | None = None
         self._broken: str | None = None
 
@@ -72,21 +69,6 @@ class Channel:
             self._communicate(call)
         activity.totals.seconds_blocked += time.perf_counter() - started
 
-    def run_shortcut(self, shortcut: Shortcut, source: torch.Tensor, target: torch.Tensor) -> bool:
-        """False, with nothing done, unless the host can reach both tensors in place right now."""
-        with self._lock:
-            if self._jobs or self._transfers or not (zero_copy_works() and shortcut.accepts(source, target)):
-                return False
-            torch.mps.synchronize()
-            read = host_storage(source)
-            written = read if target is source else host_storage(target)
-            if read is None or written is None:
-                return False
-            started = time.perf_counter()
-            self._communicate(shortcut, (read, source.storage_offset()), (written, target.storage_offset()))
-        activity.totals.seconds_blocked += time.perf_counter() - started
-        return True
-
     def submit(
         self, call: Call, results: list[torch.Tensor], afterwards: Callable[[], object] | None
     ) -> Handle:
@@ -97,7 +79,7 @@ class Channel:
                 self.drain()
                 call.view_from_host()  # Writing back was device work, which views must wait for.
             call.copy_to_host(to_copy)
-            job = Job(self, call, afterwards)
+            job = QueuedCall(self, call, afterwards)
             handle = self._record(Handle(job, results))
             self._jobs.append((job, handle))
             if self._worker is None:
@@ -120,7 +102,7 @@ class Channel:
             self.recorded.append(handle)
         return handle
 
-    def _communicate(self, call: Call | Shortcut, *places: Any) -> None:
+    def _communicate(self, call: Call) -> None:
         if self._broken:
             raise CollectiveError(
                 f"Cannot run {call.name}: this process group broke earlier ({self._broken}). "
@@ -129,7 +111,7 @@ class Channel:
         activity.totals.collectives += 1
         activity.tell(call.name, True)
         try:
-            call.run(self.wire, *places)
+            call.run(self.wire)
         except DisagreementError:
             raise
         except BaseException as error:

@@ -3,15 +3,12 @@
 import atexit
 import os
 import sys
-from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from ds_mps import settings, versions
-from ds_mps.comm import shortcut
 from ds_mps.comm.channel import Channel
-from ds_mps.comm.handle import DONE
 from ds_mps.log import notice_once
 from ds_mps.transfer.host_view import zero_copy_works
 
@@ -29,26 +26,6 @@ def channel_of(group: dist.ProcessGroup) -> Channel | None:
             known = dist.distributed_c10d._world.pg_group_ranks.get(group) or range(group.size())
             channel = _channels.setdefault(group, Channel(backend, group.rank(), list(known)))
     return channel
-
-
-def _is_plain(tensor: Any) -> bool:
-    if type(tensor) is not torch.Tensor or not tensor.is_mps or tensor.layout is not torch.strided:
-        return False
-    return tensor.is_contiguous() and not tensor.is_neg()
-
-
-def replay(group: dist.ProcessGroup, name: str, source: Any, target: Any, options: Any) -> dist.Work | None:
-    """Run a blocking call by its shortcut. None if it has to go through the dispatcher instead."""
-    if not _is_plain(source) or (target is not source and not _is_plain(target)):
-        return None
-    channel = _channels.get(group)
-    if channel is None or getattr(options, "asyncOp", True):
-        return None
-    if torch._C._len_torch_dispatch_stack() or torch.autograd._profiler_enabled():  # They want to see it.
-        return None
-    op = -1 if name == "all_gather_into_tensor" else options.reduceOp.op.value
-    known = channel.shortcuts.known.get(shortcut.key(name, source, target, op))
-    return DONE if known and channel.run_shortcut(known, source, target) else None
 
 
 def release(storage: torch.UntypedStorage) -> None:

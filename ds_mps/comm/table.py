@@ -75,7 +75,7 @@ COLLECTIVES = {
         ("output_split_sizes", "input_split_sizes"),
     ),
 }
-# These move no collective's data, and have kernels of their own in kernels.py.
+# These move no collective's data, and have kernels of their own in dispatch.py.
 OTHERS = ("barrier", "monitored_barrier_", "send", "recv_", "recv_any_source_", "check_for_nan")
 # What error messages call the operators. A name's position is its code on the wire.
 NAMES = [*dict.fromkeys(entry.algorithm.__name__ for entry in COLLECTIVES.values()), "barrier"]

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from ds_mps.comm import agreement
+from ds_mps.comm import header
 from ds_mps.comm.activity import totals
 from ds_mps.comm.algorithms import Plan, Step
 from ds_mps.comm.reductions import Reduction
@@ -21,9 +21,9 @@ from ds_mps.errors import CollectiveError
 from ds_mps.transfer.layout import HOST, empty
 
 RESERVED_TAGS = range(0x7F00_0000, 0x8000_0000)
-_FRAME_TAG, PAYLOAD_TAG = RESERVED_TAGS[:2]
+_FRAME_TAG, _PAYLOAD_TAG = RESERVED_TAGS[:2]
 _HEADER_BYTES = 128
-_SHARED_BYTES = agreement.SHARED.size
+_SHARED_BYTES = header.SHARED.size
 # A payload up to this size rides in the frame, and the collective takes a single exchange.
 INLINE_BYTES = 4096
 FRAME_BYTES = _HEADER_BYTES + INLINE_BYTES
@@ -52,7 +52,6 @@ class _Frame:
         self.message = [tensor]
         self.bytes = memoryview(tensor.numpy().data)
         self._payload = tensor[_HEADER_BYTES:]
-        self.address = self._payload.data_ptr()
         self._last = self._payload
 
     def payload(self, dtype: torch.dtype, size: int) -> torch.Tensor:
@@ -68,59 +67,57 @@ class Wire:
         ranks = len(global_ranks)
         # Each rank starts with a different peer, so that none gets all the first messages.
         self._peers = [(me + distance) % ranks for distance in range(1, ranks)]
-        self.outbox = {peer: _Frame() for peer in self._peers}
-        self.inbox = {peer: _Frame() for peer in self._peers}
+        self._outbox = {peer: _Frame() for peer in self._peers}
+        self._inbox = {peer: _Frame() for peer in self._peers}
         self._rounds_in_flight = max(2, _CHUNKS_IN_FLIGHT // max(1, ranks - 1))
 
     def run(self, plan: Plan, dtype: torch.dtype, fields: bytes, timeout: timedelta | None) -> None:
         """Must be called in inference mode."""
         inline = INLINE_BYTES // dtype.itemsize
         sends = plan.first[0]
-        for peer, frame in self.outbox.items():
+        for peer, frame in self._outbox.items():
             part = sends[peer]
             if part and 0 < part[2] <= inline:
                 _read(part, frame.payload(dtype, part[2]))
         if plan.size is None:
             self._agree_in_pairs(plan, fields)
         else:
-            self.agree(fields, timeout)
+            self._agree(fields, timeout)
         self._step(plan.first, plan.reduction, dtype, inline)
         for step in plan.later:
             self._step(step, plan.reduction, dtype, 0)
 
     def _exchange_frames(self, timeout: timedelta | None = None) -> None:
         backend, works = self.backend, []
-        for peer, frame in self.inbox.items():
+        for peer, frame in self._inbox.items():
             works.append(backend.recv(frame.message, peer, _FRAME_TAG))
-        for peer, frame in self.outbox.items():
+        for peer, frame in self._outbox.items():
             works.append(backend.send(frame.message, peer, _FRAME_TAG))
         for work in works:
             work.wait(timeout) if timeout else work.wait()
         totals.bytes_sent += FRAME_BYTES * len(self._peers)
 
-    def agree(self, fields: bytes, timeout: timedelta | None = None) -> None:
+    def _agree(self, fields: bytes, timeout: timedelta | None = None) -> None:
         """Exchange frames, with whatever payload they hold, and compare headers."""
-        for frame in self.outbox.values():
+        for frame in self._outbox.values():
             frame.bytes[:_SHARED_BYTES] = fields
         self._exchange_frames(timeout)
-        for peer, frame in self.inbox.items():
+        for peer, frame in self._inbox.items():
             if frame.bytes[:_SHARED_BYTES] != fields:
-                theirs = agreement.describe(bytes(frame.bytes[:_SHARED_BYTES]))
+                theirs = header.describe(bytes(frame.bytes[:_SHARED_BYTES]))
                 raise _disagreement(
-                    f"rank {self._names[self._me]} called {agreement.describe(fields)}, "
+                    f"rank {self._names[self._me]} called {header.describe(fields)}, "
                     f"but rank {self._names[peer]} called {theirs}"
                 )
 
     def _agree_in_pairs(self, plan: Plan, fields: bytes) -> None:
-        sizes = agreement.pair_sizes(plan)
-        balance = agreement.balance(self._me, sizes)
-        for peer, frame in self.outbox.items():
-            agreement.PAIRWISE.pack_into(frame.bytes, len(fields), *sizes[peer], balance)
-        self.agree(fields)
-        theirs = {
-            peer: agreement.PAIRWISE.unpack_from(f.bytes, len(fields)) for peer, f in self.inbox.items()
-        }
-        if agreement.cancels([balance, *(values[2] for values in theirs.values())]):
+        sizes = header.pair_sizes(plan)
+        balance = header.balance(self._me, sizes)
+        for peer, frame in self._outbox.items():
+            header.PAIRWISE.pack_into(frame.bytes, len(fields), *sizes[peer], balance)
+        self._agree(fields)
+        theirs = {peer: header.PAIRWISE.unpack_from(f.bytes, len(fields)) for peer, f in self._inbox.items()}
+        if header.cancels([balance, *(values[2] for values in theirs.values())]):
             return
         # Only the two ranks of a pair know its sizes, so each tells the others what it found.
         found = [
@@ -129,11 +126,11 @@ class Wire:
             for peer, (sent, _, _) in theirs.items()
             if sent != sizes[peer][1]
         ][:1]
-        for frame in self.outbox.values():
+        for frame in self._outbox.values():
             frame.bytes[:] = "".join(found).encode().ljust(FRAME_BYTES)
         self._exchange_frames()
-        found += [bytes(frame.bytes).decode().strip() for frame in self.inbox.values()]
-        raise _disagreement(f"in {agreement.describe(fields)}, {' and '.join(sorted(filter(None, found)))}")
+        found += [bytes(frame.bytes).decode().strip() for frame in self._inbox.values()]
+        raise _disagreement(f"in {header.describe(fields)}, {' and '.join(sorted(filter(None, found)))}")
 
     def _step(self, step: Step, reduction: Reduction | None, dtype: torch.dtype, inline: int) -> None:
         """Parts of up to `inline` elements came in the frames. The rest go in chunks."""
@@ -143,7 +140,7 @@ class Wire:
         incoming: list[tuple[int, Part]] = []
         own, kept = sends[me], receives[me] if receives else reduced
         if receives:
-            for peer, frame in self.inbox.items():
+            for peer, frame in self._inbox.items():
                 part = receives[peer]
                 if part and part[2] > inline:
                     incoming.append((peer, part))
@@ -154,7 +151,7 @@ class Wire:
         elif reduced and reduced[2] > inline:
             incoming = [(peer, reduced) for peer in self._peers]
         elif reduced and reduced[2] and own and reduction:
-            arrived = {peer: frame.payload(dtype, reduced[2]) for peer, frame in self.inbox.items()}
+            arrived = {peer: frame.payload(dtype, reduced[2]) for peer, frame in self._inbox.items()}
             self._reduce(reduction, arrived, own, reduced, [])
         if outgoing or incoming:
             self._stream(outgoing, incoming, own, kept, None if receives else reduction, dtype)
@@ -214,13 +211,13 @@ class Wire:
                 buffer = None if reduction else region.window(first + start, size)
                 if buffer is None:
                     buffer = arrived[peer] = _borrow(dtype, size, borrowed)
-                works.append(self.backend.recv([buffer], peer, PAYLOAD_TAG))
+                works.append(self.backend.recv([buffer], peer, _PAYLOAD_TAG))
         last_part, message = None, []
         for peer, part in outgoing:
             if start < part[2]:
                 if part is not last_part:
                     last_part, message = part, [_readable(_slice(part, start, chunk), dtype, borrowed)]
-                works.append(self.backend.send(message, peer, PAYLOAD_TAG))
+                works.append(self.backend.send(message, peer, _PAYLOAD_TAG))
                 totals.bytes_sent += message[0].nbytes
         return works, arrived, borrowed
 

@@ -4,7 +4,7 @@ import os
 
 import torch
 
-from ds_mps.device.local_ranks import local_rank_count
+from ds_mps.host.local_ranks import local_rank_count
 
 # torch's defaults, as multiples of the recommended maximum. The low one may not exceed the high one.
 _WATERMARKS = {"PYTORCH_MPS_HIGH_WATERMARK_RATIO": 1.7, "PYTORCH_MPS_LOW_WATERMARK_RATIO": 1.4}

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from ds_mps.diloco import agreement, files
+from ds_mps.diloco import consistency, files
 from ds_mps.diloco.options import Options
 from ds_mps.diloco.worker import Worker
 from ds_mps.errors import ConfigError, PatchError
@@ -92,7 +92,7 @@ class _WorkerEngine(_Engine):
 
     def _broadcast_model(self) -> None:
         if dist.get_world_size() > 1:
-            agreement.make_alike(self.module.parameters(), self.device)
+            consistency.broadcast_differing(self.module.parameters(), self.device)
 
     def _configure_distributed_model(self, model: Any) -> None:
         super()._configure_distributed_model(model)

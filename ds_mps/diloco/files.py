@@ -15,7 +15,7 @@ INDEX = "diloco.json"
 
 
 def _own(folder: Path, worker: Worker) -> Path:
-    # A name that starts with the rank stays on that rank's disk; see cluster/checkpoints.
+    # A name that starts with the rank stays on that rank's disk; see checkpoint/engine.py.
     return folder / f"rank_{worker.rank}_diloco.pt"
 
 

@@ -14,7 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from ds_mps.comm import advice
-from ds_mps.diloco import agreement, files
+from ds_mps.diloco import consistency, files
 from ds_mps.diloco.options import Options
 from ds_mps.diloco.worker import Worker
 from ds_mps.errors import ConfigError
@@ -51,7 +51,7 @@ def _share_state_at_next_synchronous_step(optimizer: Any, device: torch.device) 
             due = False
             parameters = (parameter for group in optimizer.param_groups for parameter in group["params"])
             state = (value for each in parameters for value in optimizer.state.get(each, {}).values())
-            agreement.make_alike(filter(torch.is_tensor, state), device)
+            consistency.broadcast_differing(filter(torch.is_tensor, state), device)
 
     optimizer.register_step_pre_hook(share)
 
@@ -117,7 +117,7 @@ class DiLoCo:
             own = {id(master) for master in worker.masters()} if worker.steps else set()
             buffers = [] if worker.steps or worker.rounds else list(worker.module.buffers())
             parameters = [part for part in worker.module.parameters() if id(part) not in own]
-            agreement.make_alike([*parameters, *buffers], worker.device)
+            consistency.broadcast_differing([*parameters, *buffers], worker.device)
         masters = {id(master) for master in worker.masters()}
         self._bystanders = [
             (name, parameter, parameter._version)

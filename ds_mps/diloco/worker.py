@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from ds_mps.diloco import agreement, wire
+from ds_mps.diloco import averaging, consistency
 from ds_mps.diloco.options import Options
 from ds_mps.errors import ConfigError
 from ds_mps.log import warn_once
@@ -49,7 +49,7 @@ def _flat(tensors: Sequence[Tensor]) -> Tensor:
     return torch.cat([tensor.reshape(-1) for tensor in tensors])
 
 
-def _rows(tensors: Any, bucket: list[wire.Piece]) -> list[Tensor]:
+def _rows(tensors: Any, bucket: list[averaging.Piece]) -> list[Tensor]:
     return [torch.atleast_1d(tensors[index])[rows] for index, rows in bucket]
 
 
@@ -154,9 +154,9 @@ class Worker:
         if self.workers > 1:
             self._note_starts()
             self._agree("merge the weights")
-            if wire.gathered(torch.tensor([self.steps], device=self.device)).any():
+            if averaging.gathered(torch.tensor([self.steps], device=self.device)).any():
                 self._update(1.0, 0.0, keep_unsent=True)
-            agreement.make_alike(self.module.buffers(), self.device)
+            consistency.broadcast_differing(self.module.buffers(), self.device)
         self._end_round()
 
     @contextlib.contextmanager
@@ -187,7 +187,7 @@ class Worker:
         lag = 0 if self.has_warned else 2 * (time.monotonic() - self._round_began)
         seconds = min(PATIENCE_SECONDS + lag, PATIENCE_LIMIT_SECONDS)
         with contextlib.suppress(dist.DistError):  # The store went with rank 0.
-            if agreement.everyone_comes(f"{self.rounds}/{self.steps}", seconds):
+            if consistency.store_barrier(f"{self.rounds}/{self.steps}", seconds):
                 return self.merged()
         self.has_warned = True
         warn_once(
@@ -206,13 +206,13 @@ class Worker:
                 "the ranks have different DiLoCo options. Give them one config.": self.options,
                 "the ranks train different parameters. Freeze the same ones on each.": shapes,
             }
-            agreement.require_same(self.device, doing, facts)
+            consistency.require_same(self.device, doing, facts)
 
     @torch.no_grad()
     def _update(self, lr: float, momentum: float, *, keep_unsent: bool) -> None:
         """A step of Nesterov SGD from the round's start, with the mean change as its gradient."""
         masters = self.masters()
-        for bucket in wire.buckets(self._starts):
+        for bucket in averaging.buckets(self._starts):
             start, weights = self._gather(_rows(self._starts, bucket)), _rows(masters, bucket)
             change = self._mean(start - self._gather(weights), bucket, keep_unsent)
             if momentum:
@@ -223,12 +223,12 @@ class Worker:
             _scatter(start - change * lr, weights)
         self._publish()
 
-    def _mean(self, change: Tensor, bucket: list[wire.Piece], keep_unsent: bool) -> Tensor:
+    def _mean(self, change: Tensor, bucket: list[averaging.Piece], keep_unsent: bool) -> Tensor:
         if self.workers == 1:
             return change
         if self.options.wire == "int8":
             change += self._gather(self._state(self._unsent, bucket))
-        mean, unsent = wire.mean(change, self.options.wire)
+        mean, unsent = averaging.mean(change, self.options.wire)
         if unsent is not None and keep_unsent:
             _scatter(unsent, _rows(self._unsent, bucket))
         return mean
@@ -237,7 +237,7 @@ class Worker:
         # Offloaded masters are on the host.
         return _flat([safe_move(tensor.detach(), self.device).float() for tensor in tensors])
 
-    def _state(self, state: dict[int, Tensor], bucket: list[wire.Piece]) -> list[Tensor]:
+    def _state(self, state: dict[int, Tensor], bucket: list[averaging.Piece]) -> list[Tensor]:
         for index, _ in bucket:
             if index not in state:
                 state[index] = torch.zeros_like(self._starts[index])

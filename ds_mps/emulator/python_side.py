@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from ds_mps.emulator import library, operators
+from ds_mps.emulator import attention, library, operators
 
 # Composite on Linux, but their bodies pick a backend that only a Mac's build contains.
 _ALSO_ON_HOST = ["convolution", "convolution_backward", "native_layer_norm", "native_group_norm"]
@@ -28,22 +28,6 @@ def _compile_shader(source: str) -> Any:
     return importlib.import_module("ds_mps.emulator.metal").compile_shader(source)
 
 
-def _attention(
-    query: torch.Tensor,
-    key: torch.Tensor,
-    value: torch.Tensor,
-    attn_mask: torch.Tensor | None = None,
-    dropout_p: float = 0.0,
-    is_causal: bool = False,
-    **options: Any,
-) -> torch.Tensor:
-    if attn_mask is not None and attn_mask.dtype == torch.bool:
-        attn_mask = torch.zeros_like(attn_mask, dtype=query.dtype).masked_fill(~attn_mask, -torch.inf)
-    math = torch.ops.aten._scaled_dot_product_attention_math
-    with torch._C._DisableAutocast():  # It has cast the arguments already.
-        return math(query, key, value, attn_mask, dropout_p, is_causal, **options)[0]
-
-
 def _restore(storage: Any, location: str) -> torch.UntypedStorage | None:
     if not location.startswith("mps"):
         return None
@@ -58,8 +42,7 @@ def _register_operators() -> None:
         if not has_kernel(full, "MPS") and not has_kernel(full, "CompositeImplicitAutograd"):
             _native.emu_run_on_host(name.encode())
     aten = torch.library.Library("aten", "IMPL")
-    for key in ("MPS", "AutogradMPS"):
-        aten.impl("scaled_dot_product_attention", _attention, key)
+    attention.register(aten)
     if "record_stream" in operators.with_mps_kernels():  # It has no CPU kernel to borrow.
         aten.impl("record_stream", lambda tensor, stream: None, "MPS")
     for name in _SPARSE:

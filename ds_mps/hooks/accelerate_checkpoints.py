@@ -14,7 +14,7 @@ from ds_mps.patching import patch
 def save_state_safely(
     original: Callable[..., Any], accelerator: Any, output_dir: Any = None, *args: Any, **kwargs: Any
 ) -> Any:
-    from ds_mps.cluster.checkpoints.accelerator import save
+    from ds_mps.checkpoint.accelerator import save
 
     return save(accelerator, output_dir, lambda folder: original(accelerator, folder, *args, **kwargs))
 
@@ -27,6 +27,6 @@ def save_state_safely(
 def finish_save_before_load_state(
     original: Callable[..., Any], accelerator: Any, input_dir: Any = None, *args: Any, **kwargs: Any
 ) -> Any:
-    from ds_mps.cluster.checkpoints.accelerator import prepare_load
+    from ds_mps.checkpoint.accelerator import prepare_load
 
     return original(accelerator, prepare_load(accelerator, input_dir), *args, **kwargs)

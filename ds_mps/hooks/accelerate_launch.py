@@ -99,7 +99,7 @@ def _deepspeed_starts_the_others(args: Any) -> bool:
 
 
 def _prepare_to_meet(args: Any) -> None:
-    from ds_mps.cluster.route import interface_towards
+    from ds_mps.host.route import interface_towards
 
     if args.rdzv_backend != "static":  # The ranks are dealt out at the rendezvous.
         args.machine_rank = args.machine_rank or 0
@@ -124,7 +124,7 @@ def _prepare_to_meet(args: Any) -> None:
 
 def _meet_by_address(args: Any) -> None:
     """This rendezvous goes by the host name, to advertise a Mac and to tell whether it is the first."""
-    from ds_mps.cluster.route import address_of, is_on_this_mac
+    from ds_mps.host.route import address_of, is_on_this_mac
 
     args.local_addr = address_of(os.environ["GLOO_SOCKET_IFNAME"].partition(",")[0])
     if is_on_this_mac(args.main_process_ip) and "is_host" not in args.rdzv_conf:

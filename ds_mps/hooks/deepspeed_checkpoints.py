@@ -20,7 +20,7 @@ def save_checkpoint_safely(
 ) -> Any:
     from pathlib import Path
 
-    from ds_mps.cluster.checkpoints.engine import save
+    from ds_mps.checkpoint.engine import save
 
     name = f"global_step{engine.global_steps}" if tag is None else str(tag)
     # DeepSpeed refuses an empty folder name itself, and a tag that leads out of the folder cannot be staged.
@@ -40,7 +40,7 @@ def load_the_same_checkpoint(
     import inspect
     from pathlib import Path
 
-    from ds_mps.cluster.checkpoints.engine import prepare_load
+    from ds_mps.checkpoint.engine import prepare_load
 
     if engine.device.type == "mps":
         given = inspect.signature(original).bind(engine, load_dir, tag, *args, **kwargs).arguments
@@ -57,7 +57,7 @@ def load_the_same_checkpoint(
 def need_only_own_shard(
     original: Callable[..., Any], engine: Any, load_dir: Any, tag: Any, bf16_mode: bool
 ) -> Any:
-    from ds_mps.cluster.checkpoints.engine import shard_names
+    from ds_mps.checkpoint.engine import shard_names
 
     names = original(engine, load_dir, tag, bf16_mode)
     return (

@@ -15,7 +15,7 @@ def warn_of_model_too_big(
     original: Callable[..., Any], engine: Any, model: Any, *args: Any, **kwargs: Any
 ) -> Any:
     if engine.device.type == "mps":
-        from ds_mps.cluster.estimate.warning import warn_if_too_big
+        from ds_mps.estimate.warning import warn_if_too_big
 
         warn_if_too_big(engine, model)
     return original(engine, model, *args, **kwargs)

@@ -17,7 +17,7 @@ from ds_mps.patching import patch
 def tolerant_hostfile(original: Callable[..., Any], hostfile_path: str) -> Any:
     if not os.path.isfile(hostfile_path):
         return original(hostfile_path)
-    from ds_mps.cluster.hosts import read_hostfile
+    from ds_mps.launch.hosts import read_hostfile
 
     return {host.name: host.slots for host in read_hostfile(hostfile_path)}
 
@@ -28,7 +28,7 @@ def tolerant_hostfile(original: Callable[..., Any], hostfile_path: str) -> Any:
     remove_when="DeepSpeed starts ranks over plain ssh and lets the link be chosen.",
 )
 def launch_over_ssh(original: Callable[..., Any], args: list[str] | None = None) -> Any:
-    from ds_mps.cluster import deepspeed_command
+    from ds_mps.launch import deepspeed_command
 
     try:
         return deepspeed_command.run(original, args)

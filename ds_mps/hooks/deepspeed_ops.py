@@ -24,7 +24,7 @@ def leave_muon_uncompiled(original: Callable[[], Any]) -> Any:
 def report_ops_truly(original: Callable[..., None], verbose: bool = True) -> None:
     if not deepspeed_is_on_mps():
         return original(verbose)
-    from ds_mps.op_builder.report import op_table
+    from ds_mps.accelerator.op_builder.report import op_table
 
     print(op_table(with_advice=verbose))
 
@@ -38,7 +38,7 @@ def quantize_weights_in_small_groups(
     original: Callable[..., Any], self: Any, param: Any, groups: int | None = None
 ) -> Any:
     if groups is None and deepspeed_is_on_mps():
-        from ds_mps.kernels.quantizer import weight_groups
+        from ds_mps.accelerator.quantizer_op import weight_groups
 
         groups = weight_groups(param.numel())
     return original(self, param, groups)
@@ -58,7 +58,7 @@ def send_quantized_gradients_together(
     from deepspeed import comm
     from deepspeed.runtime.comm.coalesced_collectives import reduce_scatter_coalesced
 
-    from ds_mps.kernels.gradient_exchange import average_partitions
+    from ds_mps.accelerator.gradient_exchange import average_partitions
 
     # As in DeepSpeed, biases and norms keep their precision. With one device to a node, its first
     # exchange, within the node, has nothing to do.

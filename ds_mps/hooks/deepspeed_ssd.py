@@ -30,7 +30,7 @@ _PARTIAL_RESUME: dict[str, Any] = {
 def _lock(swap_config: Any, kind: str) -> bool:
     from deepspeed import comm
 
-    from ds_mps.transfer.swap_folder import lock_swap_folder
+    from ds_mps.offload.swap_folder import lock_swap_folder
 
     if not deepspeed_is_on_mps():
         return False

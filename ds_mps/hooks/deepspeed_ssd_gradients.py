@@ -29,7 +29,7 @@ def keep_gradients_in_own_pages(original: Callable[..., None], zero: Any, *args:
         return
     import torch
 
-    from ds_mps.kernels.host.pages import page_aligned
+    from ds_mps.offload.pages import page_aligned
 
     buffers = zero.grad_partitions_flat_buffers
     if any(zero.master_weights_and_grads_dtype not in (torch.float32, dtype) for dtype in buffers):
@@ -56,7 +56,7 @@ def free_swapped_gradient(
     original(zero, param, gradient, *args, **kwargs)
     # One that has overflowed stays, because the buffer is where DeepSpeed looks for overflow.
     if _is_on_ssd(zero, param) and gradient.is_mps and math.isfinite(zero.norm_for_param_grads[param.ds_id]):
-        from ds_mps.kernels.host.pages import discard_pages
+        from ds_mps.offload.pages import discard_pages
 
         discard_pages(zero._freeable_gradients[param.ds_id])
 

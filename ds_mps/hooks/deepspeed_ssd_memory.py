@@ -24,7 +24,7 @@ _KEPT_BYTES = 16 * 2**20
 def _shrink(handle: Any, idle_buffers: Iterable[Any]) -> None:
     if not deepspeed_is_on_mps():
         return
-    from ds_mps.kernels.host import pages
+    from ds_mps.offload import pages
 
     for buffer in filter(handle.is_pinned, idle_buffers):
         pages.discard_pages(buffer[_KEPT_BYTES // buffer.itemsize :])

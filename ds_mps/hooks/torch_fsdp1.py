@@ -14,6 +14,6 @@ from ds_mps.patching import patch
 def fsdp1_device_handle(original: Callable[..., Any], cls: Any, device: Any) -> Any:
     if device.type != "mps":
         return original(cls, device)
-    from ds_mps.device import handle
+    from ds_mps.device import cuda_shaped
 
-    return handle
+    return cuda_shaped

@@ -22,11 +22,9 @@ def gloo_takes_mps(c10d: ModuleType) -> None:
 
 
 def _register_kernels() -> None:
-    from ds_mps.comm import groups, kernels
-    from ds_mps.hooks import torch_shortcuts
+    from ds_mps.comm import dispatch
 
-    kernels.register()
-    torch_shortcuts.use(groups.replay)
+    dispatch.register()
 
 
 def _as_gloo(arguments: dict[str, Any], options_name: str) -> None:
@@ -56,13 +54,13 @@ def _bind(function: Callable[..., Any], args: Any, kwargs: Any) -> inspect.Bound
     required=True,
 )
 def start_groups_on_gloo(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    from ds_mps.comm import one_mac
+    from ds_mps.host import loopback
 
     bound = _bind(original, args, kwargs)
     bound.arguments["backend"] = bound.arguments["backend"] or "undefined"
     _as_gloo(bound.arguments, "pg_options")
     _register_kernels()
-    one_mac.use_loopback_if_local(bound.arguments["init_method"], bound.arguments["world_size"])
+    loopback.use_loopback_if_local(bound.arguments["init_method"], bound.arguments["world_size"])
     return original(*bound.args, **bound.kwargs)
 
 

@@ -34,9 +34,9 @@ def ddp_on_the_one_device(
 def mesh_device_handle(original: Callable[..., Any], device_type: str = "cuda") -> Any:
     if device_type != "mps":
         return original(device_type)
-    from ds_mps.device import handle
+    from ds_mps.device import cuda_shaped
 
-    return handle
+    return cuda_shaped
 
 
 @on_import(

@@ -6,7 +6,7 @@ from typing import Any
 
 from ds_mps.patching import patch
 
-_RANK_SIDE = "ds_mps.cluster.watchdog.rank"
+_RANK_SIDE = "ds_mps.watchdog.rank"
 _GLOO_NOTICES = "gloo on macOS fails the pending operations of a peer that has died or fallen silent."
 
 
@@ -20,7 +20,7 @@ def start_watchdog(original: Callable[..., Any], *args: Any, **kwargs: Any) -> A
 
     result = original(*args, **kwargs)
     if c10d.get_world_size() > 1 and "gloo" in c10d.get_backend_config():
-        from ds_mps.cluster.watchdog import rank
+        from ds_mps.watchdog import rank
 
         rank.start(c10d._get_default_store(), c10d.get_rank(), c10d.get_world_size())
     return result

@@ -14,8 +14,8 @@ from ds_mps.patching import patch
 def share_trainer_checkpoint(original: Callable[..., None], trainer: Any, model: Any, trial: Any) -> None:
     from pathlib import Path
 
-    from ds_mps.cluster.checkpoints.disks import on_one_mac
-    from ds_mps.cluster.checkpoints.trainer import mark_unfinished, save
+    from ds_mps.checkpoint.disks import on_one_mac
+    from ds_mps.checkpoint.trainer import mark_unfinished, save
 
     if trainer.args.device.type != "mps":
         return original(trainer, model, trial)
@@ -37,7 +37,7 @@ def resume_from_whole_checkpoint(
 ) -> Any:
     from pathlib import Path
 
-    from ds_mps.cluster.checkpoints.trainer import checkpoint_to_resume
+    from ds_mps.checkpoint.trainer import checkpoint_to_resume
 
     if trainer.args.device.type == "mps":
         resume_from_checkpoint = checkpoint_to_resume(Path(trainer.args.output_dir), resume_from_checkpoint)

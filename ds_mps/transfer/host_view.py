@@ -9,21 +9,15 @@ from ds_mps.log import warn_once
 from ds_mps.transfer.layout import HOST, empty
 
 
-def host_storage(tensor: torch.Tensor) -> torch.UntypedStorage | None:
-    """The tensor's whole storage, or None for one that has no view, such as one that safetensors made.
+def host_view(tensor: torch.Tensor) -> torch.Tensor | None:
+    """None for a storage that has no view, such as one that safetensors made.
 
     Check `zero_copy_works()` and synchronise first. Never keep a view: it goes stale when the storage
     is resized or swapped.
     """
     try:
-        return torch.mps._host_alias_storage(tensor.untyped_storage())
+        storage = torch.mps._host_alias_storage(tensor.untyped_storage())
     except RuntimeError:
-        return None
-
-
-def host_view(tensor: torch.Tensor) -> torch.Tensor | None:
-    """The tensor itself, on the terms of `host_storage`."""
-    if (storage := host_storage(tensor)) is None:
         return None
     view = empty(0, dtype=tensor.dtype, device=HOST)
     return view.set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())

@@ -37,7 +37,7 @@ def test_every_fault_is_listed_in_one_run(site, tmp_path):
 
 def test_memory_budgets(site):
     code = (
-        "from ds_mps.cluster.hosts import Host; from ds_mps.cluster.survey import memory_budgets;"
+        "from ds_mps.launch.hosts import Host; from ds_mps.doctor.remote_checks import memory_budgets;"
         "print(memory_budgets([Host('mac-b')]))"
     )
     assert (

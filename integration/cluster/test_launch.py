@@ -137,7 +137,7 @@ def test_nothing_outlives_the_launcher(site, ending):
 def test_nothing_outlives_a_killed_agent(site):
     site.write("train.py", WAIT)
     launcher = site.start("train.py")
-    process_on(site.second, "ds_mps.cluster.agent").kill()
+    process_on(site.second, "ds_mps.launch.agent").kill()
     assert launcher.wait(60) == 1
     assert "Lost the connection to mac-b, which ran rank 1" in site.output.read_text().splitlines()[-1]
     assert site.network.leftovers(5) == []

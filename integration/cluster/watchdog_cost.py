@@ -8,9 +8,9 @@ import timeit
 
 import psutil
 
-from ds_mps.cli.bench.timing import interleave
-from ds_mps.cli.local_job import run_on_ranks
+from ds_mps.bench.timing import interleave
 from ds_mps.comm import activity
+from ds_mps.launch.local_job import run_on_ranks
 from tests.support import training
 
 ROUNDS = 200

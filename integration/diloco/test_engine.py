@@ -20,8 +20,8 @@ from integration.diloco.simulation import (
     simulate,
     weights,
 )
-from integration.offload.support import engine_for
 from tests.support import training
+from tests.support.offload import engine_for
 
 CLIP = 0.3
 BF16 = {"bf16": {"enabled": True}}

@@ -7,8 +7,7 @@ from safetensors.torch import load_file
 
 from ds_mps.diloco import DiLoCo
 from integration.diloco.simulation import EVERY, STEPS, assert_close, config, mean_of, simulate, weights
-from integration.huggingface import tiny
-from tests.support import training
+from tests.support import tiny, training
 from tests.support.huggingface import fresh_accelerate
 
 OPTIONS = {"every": 4, "outer_lr": 1, "outer_momentum": 0}

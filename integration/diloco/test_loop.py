@@ -33,7 +33,7 @@ def train(model, optimizers, steps):
 def whole_run(wrap):
     model, optimizer = parts(wrap)
     # Buckets so small that tensors are split among them and share them.
-    with mock.patch("ds_mps.diloco.wire.BUCKET", 100), DiLoCo(model, optimizer, every=EVERY):
+    with mock.patch("ds_mps.diloco.averaging.BUCKET", 100), DiLoCo(model, optimizer, every=EVERY):
         before = totals.bytes_sent
         train(model, [optimizer], range(EVERY - 1))
         sent = totals.bytes_sent - before

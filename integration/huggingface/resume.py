@@ -2,7 +2,7 @@
 
 import sys
 
-from integration.huggingface import tiny
+from tests.support import tiny
 from tests.support.huggingface import fresh_accelerate
 
 

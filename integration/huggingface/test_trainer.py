@@ -4,8 +4,9 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from integration.huggingface import resume, tiny
+from integration.huggingface import resume
 from integration.huggingface.launching import launch
+from tests.support import tiny
 from tests.support.huggingface import fresh_accelerate
 
 slow = pytest.mark.slow

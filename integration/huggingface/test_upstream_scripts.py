@@ -5,8 +5,8 @@ from pathlib import Path
 import accelerate
 import pytest
 
-from integration.huggingface import tiny
 from integration.huggingface.launching import CONFIGS, launch
+from tests.support import tiny
 from tests.support.processes import free_port, python, run
 
 SCRIPTS = Path(accelerate.__file__).parent / "test_utils" / "scripts"

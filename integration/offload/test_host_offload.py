@@ -5,7 +5,8 @@ import gc
 import pytest
 import torch
 
-from integration.offload.support import (
+from tests.support import training
+from tests.support.offload import (
     CPU,
     OPTIMIZERS,
     config,
@@ -14,7 +15,6 @@ from integration.offload.support import (
     train,
     train_with_a_restart,
 )
-from tests.support import training
 from tests.support.training import assert_same_training
 
 BF16 = {"bf16": {"enabled": True}}

@@ -5,9 +5,9 @@ import json
 import pytest
 import torch
 
-from integration.offload.support import train
 from integration.offload.test_ssd_offload import Wide
 from tests.support import training
+from tests.support.offload import train
 from tests.support.processes import BIN, ROOT, free_port, run
 
 

@@ -9,7 +9,8 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from integration.offload.support import (
+from tests.support import training
+from tests.support.offload import (
     CPU,
     config,
     engine_for,
@@ -17,7 +18,6 @@ from integration.offload.support import (
     train,
     train_with_a_restart,
 )
-from tests.support import training
 from tests.support.training import assert_same_training
 
 BF16 = {"bf16": {"enabled": True}}
@@ -152,7 +152,7 @@ def error_of_starting(settings):
 
 @pytest.mark.parametrize("place", ["optimizer", "parameters"])
 def test_a_folder_that_another_job_uses_is_refused(ranks, tmp_path, place):
-    from ds_mps.transfer.swap_folder import lock_swap_folder
+    from ds_mps.offload.swap_folder import lock_swap_folder
 
     lock_swap_folder(tmp_path, f"{place}-rank0")
     [error] = ranks(1).run(error_of_starting, ssd_config(tmp_path, **PLACES[place]))

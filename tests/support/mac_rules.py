@@ -24,7 +24,7 @@ def install():
     if not is_emulated():
         return
     loans = {}
-    start, run = channel.Job.__init__, call.Call.run
+    start, run = channel.QueuedCall.__init__, call.Call.run
 
     def lending_start(job, owner, started, afterwards):
         loans[id(started)] = [
@@ -41,4 +41,4 @@ def install():
             for take_back in loans.pop(id(running), ()):
                 take_back()
 
-    channel.Job.__init__, call.Call.run = lending_start, returning_run
+    channel.QueuedCall.__init__, call.Call.run = lending_start, returning_run

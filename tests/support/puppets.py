@@ -14,8 +14,8 @@ from pathlib import Path
 
 import psutil
 
-from ds_mps.cluster.watchdog import rank as watchdog
 from ds_mps.comm import activity
+from ds_mps.watchdog import rank as watchdog
 from tests.support.processes import environment
 
 

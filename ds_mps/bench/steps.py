@@ -1,0 +1,71 @@
+"""Synchronisations in a ZeRO step. Each one drains the GPU, which the time of a lone collective hides."""
+
+import argparse
+import sys
+from collections import Counter
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from ds_mps.bench.report import Report
+from ds_mps.comm.activity import totals
+from ds_mps.launch.local_job import run_on_ranks
+
+_COLUMNS = ["ranks", "ZeRO", "collectives", "syncs by ds_mps", "syncs by DeepSpeed", "sent / model size"]
+
+
+def _one_step(stage: int, width: int) -> dict[str, Any]:
+    import deepspeed
+
+    model = torch.nn.Sequential(*(torch.nn.Linear(width, width) for _ in range(8)))
+    model_bytes = sum(parameter.nbytes for parameter in model.parameters())
+    config = {
+        "train_micro_batch_size_per_gpu": 2,
+        "gradient_clipping": 1.0,
+        "optimizer": {"type": "AdamW"},
+        "zero_optimization": {"stage": stage, "reduce_bucket_size": 10**7, "allgather_bucket_size": 10**7},
+    }
+    engine = deepspeed.initialize(model=model, model_parameters=model.parameters(), config=config)[0]
+
+    def step() -> None:
+        engine.backward(engine(torch.ones(2, width, device="mps")).square().mean())
+        engine.step()
+
+    callers: Counter[bool] = Counter()
+    synchronize = torch.mps.synchronize
+
+    def counted() -> None:
+        # The accelerator and its streams synchronise only when DeepSpeed asks them to.
+        callers[
+            sys._getframe(1).f_globals["__name__"].startswith(("ds_mps.accelerator", "ds_mps.device"))
+        ] += 1
+        synchronize()
+
+    step()  # ZeRO-3 learns the order of the layers in its first two steps.
+    step()
+    collectives, sent = totals.collectives, totals.bytes_sent
+    torch.mps.synchronize = counted
+    try:
+        step()
+    finally:
+        torch.mps.synchronize = synchronize
+    collectives, sent = totals.collectives - collectives, totals.bytes_sent - sent
+    engine.destroy()
+    values = [dist.get_world_size(), stage, collectives, callers[False], callers[True], sent / model_bytes]
+    return dict(zip(_COLUMNS, values, strict=True))
+
+
+def _on_each_rank(width: int) -> list[dict[str, Any]]:
+    return [_one_step(stage, width) for stage in (2, 3)]
+
+
+def run(args: argparse.Namespace) -> Report:
+    width = 512 if args.quick else 2048
+    rows = [
+        row
+        for ranks in sorted({1, args.ranks})
+        for row in run_on_ranks(ranks, _on_each_rank, width, seconds=900)[0]
+    ]
+    note = "Counts calls of torch.mps.synchronize on rank 0. Reading a value, as .item() does, also waits."
+    return Report(f"One step of 8 linear layers of width {width}", _COLUMNS, rows, [note])

@@ -1,0 +1,50 @@
+"""`ds-mps bench`: each suite times ours beside its plain alternative, in one run."""
+
+import argparse
+import contextlib
+import dataclasses
+import importlib
+import json
+import sys
+
+from ds_mps import settings
+from ds_mps.cli.arguments import positive
+from ds_mps.cli.device import describe_setup, require_device
+from ds_mps.errors import ConfigError
+
+SUITES = ("collectives", "steps", "optimizers", "offload")
+
+
+def _sizes(text: str) -> list[int]:
+    try:
+        return [settings.parse_size(size) for size in text.split(",")]
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(f"{text!r}: {error}") from None
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"{', '.join(SUITES)}; by default all")
+    parser.add_argument("--ranks", type=positive, default=2, help="ranks to start on this Mac (default 2)")
+    parser.add_argument("--sizes", type=_sizes, help="message sizes (default 4KiB,1MiB,64MiB)")
+    parser.add_argument("--rounds", type=positive, help="timed rounds for each row")
+    parser.add_argument("--quick", action="store_true", help="small sizes and few rounds: only a rough idea")
+    parser.add_argument("--json", action="store_true", help="print JSON")
+
+
+def run(args: argparse.Namespace) -> int:
+    if unknown := [name for name in args.suites if name not in SUITES]:
+        raise ConfigError(f"There is no suite {unknown[0]!r}. Choose from {', '.join(SUITES)}.")
+    require_device()
+    setup = describe_setup()
+    if not args.json:
+        print(", ".join(f"{name} {value}" for name, value in setup.items()), end="\n\n")
+    reports = {}
+    for name in args.suites or SUITES:
+        with contextlib.redirect_stdout(sys.stderr):  # Libraries print there.
+            report = importlib.import_module(f"ds_mps.bench.{name}").run(args)
+        reports[name] = dataclasses.asdict(report)
+        if not args.json:
+            report.print()
+    if args.json:
+        print(json.dumps({"setup": setup, "suites": reports}, indent=2))
+    return 0

@@ -1,0 +1,36 @@
+"""`ds-mps selftest`: checks, on this machine, everything that ds_mps assumes about the device."""
+
+import argparse
+import json
+
+from ds_mps.cli.device import describe_setup, require_device
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print JSON")
+
+
+def run(args: argparse.Namespace) -> int:
+    require_device()
+    from ds_mps.doctor.selftest import checks, jobs
+
+    setup = describe_setup()
+    if not args.json:
+        print("\n".join(f"{name}: {value}" for name, value in setup.items()), end="\n\n", flush=True)
+    results = []
+    for ranks, named in checks.by_rank_count().items():
+        for result in jobs.run_checks(ranks, named):
+            results.append(result)
+            if not args.json:
+                problem = result["problem"]
+                print(
+                    f"FAIL  {result['name']}: {problem}" if problem else f"ok    {result['name']}", flush=True
+                )
+    failed = sum(bool(result["problem"]) for result in results)
+    if args.json:
+        print(json.dumps({"version": 1, "ok": not failed, "setup": setup, "checks": results}, indent=2))
+    elif failed:
+        print(f"\n{failed} of {len(results)} checks failed. Please paste this report into a bug report.")
+    else:
+        print(f"\nAll {len(results)} checks passed.")
+    return 1 if failed else 0

@@ -1,1 +1,0 @@
-"""Several Macs: hosts, links, starting ranks over ssh, and the watchdog."""

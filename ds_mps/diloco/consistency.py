@@ -1,0 +1,86 @@
+"""Checks that the workers start alike, and that they meet for the same purpose."""
+
+import hashlib
+import time
+from collections.abc import Iterable
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from ds_mps.diloco.averaging import gathered
+from ds_mps.errors import CollectiveError
+from ds_mps.transfer.layout import HOST
+from ds_mps.transfer.move import safe_move
+
+_POLL_SECONDS = 0.02
+
+
+def _digest(data: bytes | memoryview) -> int:
+    return int.from_bytes(hashlib.sha256(data).digest()[:7], "big")
+
+
+def _differing(numbers: list[int], device: torch.device) -> list[bool]:
+    rows = gathered(torch.tensor(numbers, dtype=torch.int64, device=device))
+    return (rows != rows[0]).any(0).tolist()
+
+
+def require_same(device: torch.device, doing: str, facts: dict[str, object]) -> None:
+    """Raise on every rank unless all have equal facts. Each key says what a difference would mean."""
+    differing = _differing([_digest(repr(fact).encode()) for fact in facts.values()], device)
+    for meaning, differs in zip(facts, differing, strict=True):
+        if differs:
+            raise CollectiveError(f"DiLoCo cannot {doing} on rank {dist.get_rank()}: {meaning}")
+
+
+def broadcast_differing(tensors: Iterable[Tensor], device: torch.device) -> None:
+    """Give every rank rank 0's values. Only tensors that differ travel, so a pretrained model does not."""
+    tensors = [tensor.detach() for tensor in tensors if tensor.numel()]
+    layout = [(tensor.shape, tensor.dtype) for tensor in tensors]
+    require_same(
+        device, "compare the models", {"the ranks' models differ. Build the same one on each.": layout}
+    )
+    if not tensors:
+        return
+    digests = [
+        _digest(safe_move(tensor, HOST).reshape(-1).view(torch.uint8).numpy().data) for tensor in tensors
+    ]
+    for tensor, differs in zip(tensors, _differing(digests, device), strict=True):
+        if differs:
+            copy = tensor.clone(memory_format=torch.contiguous_format)
+            dist.broadcast(copy.view(-1).view(torch.uint8), 0)
+            tensor.copy_(copy)
+
+
+def store_barrier(occasion: str, seconds: float) -> bool:
+    """A barrier that a rank can leave. It goes through the store, so it disturbs no collective.
+
+    The key holds "meetings so far, ranks now waiting". The ranks that get True all get it.
+    """
+    store, key = dist.distributed_c10d._get_default_store(), f"ds_mps/diloco/{occasion}"
+
+    def swap(old: str, new: str) -> str:
+        return store.compare_set(key, old, new).decode()
+
+    def replaced(old: str, meetings: int, waiting: int) -> bool:
+        # The writer's rank is part of the value, or another's equal change would pass for ours.
+        new = f"{meetings} {waiting} {dist.get_rank()}"
+        return swap(old, new) == new
+
+    def read() -> tuple[str, int, int]:
+        value = swap("", "0 0 -")
+        return value, int(value.split()[0]), int(value.split()[1])
+
+    while True:
+        value, meeting, waiting = read()
+        last = waiting + 1 == dist.get_world_size()
+        if replaced(value, meeting + last, 0 if last else waiting + 1):
+            break
+    deadline = time.monotonic() + seconds
+    while True:
+        value, meetings, waiting = read()
+        if meetings > meeting:
+            return True
+        if time.monotonic() > deadline and replaced(value, meetings, waiting - 1):
+            return False
+        time.sleep(_POLL_SECONDS)

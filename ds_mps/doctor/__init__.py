@@ -1,0 +1,1 @@
+"""The checks of `ds-mps doctor` and `ds-mps selftest`."""

@@ -1,0 +1,1 @@
+"""Checks, on the device itself, of everything that ds_mps assumes about it."""

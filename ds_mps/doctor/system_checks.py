@@ -1,0 +1,139 @@
+"""The doctor's checks of the machine that this runs on. Nothing here imports torch."""
+
+import contextlib
+import dataclasses
+import os
+import platform
+import queue
+import socket
+import subprocess
+import sys
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+import psutil
+
+from ds_mps import settings
+from ds_mps.doctor import torch_checks
+from ds_mps.errors import ConfigError
+from ds_mps.host import machine, macos
+from ds_mps.host.findings import Finding
+from ds_mps.launch import messages
+from ds_mps.launch.failure import describe_exit
+from ds_mps.versions import deepspeed_problem
+
+STEP_SECONDS = 180
+LONGEST_SECONDS = STEP_SECONDS * (len(torch_checks.STEPS) + 1)
+_RESOLVE_SECONDS = 3
+# Without the current folder on sys.path, where a file such as torch.py would be taken for the library.
+_CHILD = (
+    "import sys; sys.path[:] = filter(None, sys.path); from ds_mps.doctor.torch_checks import main; main()"
+)
+
+
+def examine(env: Mapping[str, str]) -> Iterator[Finding]:
+    """Every check of one machine, for jobs that would run with `env`."""
+    here = machine.describe(env.get("PYTHONPATH", "").split(os.pathsep) if env.get("PYTHONPATH") else ())
+    chip, memory = macos.chip() or here.architecture, psutil.virtual_memory().total
+    release = platform.mac_ver()[0] or platform.release()
+    detail = f"{chip}, {memory / 2**30:.0f} GiB of memory, {here.system} {release}"
+    yield Finding("chip", "ok", detail, data={"chip": chip, "memory_bytes": memory})
+    versions = ", ".join(f"{name} {version}" for name, version in here.versions.items() if version)
+    yield Finding("versions", "ok", versions, data=dict(here.versions))
+    if (deepspeed := here.versions["deepspeed"]) and (problem := deepspeed_problem(deepspeed)):
+        yield Finding("deepspeed release", "problem", *problem)
+    yield check_host_name(here.hostname)
+    links = [each for each in here.interfaces if not each.is_loopback]
+    detail = ", ".join(f"{each} at {each.address}" for each in links) or "none but loopback"
+    yield Finding("interfaces", "ok", detail, data={each.name: dataclasses.asdict(each) for each in links})
+    if macos.firewall_is_on():
+        # With Homebrew's and python.org's builds, sys.executable only starts the binary that listens.
+        python = psutil.Process().exe()
+        yield Finding(
+            "firewall",
+            "warning",
+            "It is on, and may block the other Macs, since gloo listens on random ports.",
+            f'sudo {macos.FIREWALL} --add "{python}" && sudo {macos.FIREWALL} --unblockapp "{python}"',
+        )
+    yield from run_steps(torch_checks.STEPS, env)
+
+
+def examine_memory(env: Mapping[str, str]) -> Finding:
+    return list(run_steps(["torch", "memory"], env))[-1]
+
+
+def check_settings() -> Iterator[Finding]:
+    try:
+        settings.check()
+    except ConfigError as error:
+        yield Finding("settings", "problem", str(error), "docs/reference.md lists the settings.")
+
+
+def _in_background(work: Callable[[Callable[[Any], None]], None]) -> "queue.SimpleQueue[Any]":
+    """Run `work(put)` on a thread that is simply abandoned if it hangs."""
+    results: queue.SimpleQueue[Any] = queue.SimpleQueue()
+    threading.Thread(target=work, args=(results.put,), daemon=True).start()
+    return results
+
+
+def check_host_name(name: str) -> Finding:
+    def resolve(put: Callable[[Any], None]) -> None:
+        try:
+            put(socket.getaddrinfo(name, None)[0][4][0])
+        except (OSError, UnicodeError):
+            put(None)
+
+    with contextlib.suppress(queue.Empty):
+        if address := _in_background(resolve).get(timeout=_RESOLVE_SECONDS):
+            return Finding("host name", "ok", f"{name} resolves to {address}")
+    return Finding(
+        "host name",
+        "warning",
+        f"{name} does not resolve within {_RESOLVE_SECONDS} s. `ds-mps launch` does not need it, but other "
+        "launchers may stall.",
+        f"echo '127.0.0.1 {name}' | sudo tee -a /etc/hosts",
+    )
+
+
+def run_steps(steps: Iterable[str], env: Mapping[str, str]) -> Iterator[Finding]:
+    """Run steps of `torch_checks`. After one crashes or hangs, a new child takes up the rest."""
+    remaining = list(steps)
+    while remaining:
+        for finding in _run_child(remaining, env):
+            yield finding
+            if (finding.check, finding.status) == ("torch", "problem"):
+                return  # Every later step needs the device.
+
+
+def _run_child(remaining: list[str], env: Mapping[str, str]) -> Iterator[Finding]:
+    """Takes each step off `remaining` as it ends."""
+    command, pipe = [sys.executable, "-c", _CHILD, *remaining], subprocess.PIPE
+    child: Any = subprocess.Popen(
+        command, env=env, stdin=subprocess.DEVNULL, stdout=pipe, stderr=subprocess.STDOUT
+    )
+
+    def read(put: Callable[[Any], None]) -> None:
+        last = b""
+        with child.stdout as lines:
+            for line in lines:
+                if message := messages.decode(line):
+                    put(message)
+                last = b"" if message else line.strip() or last
+        put({"failure": f"{describe_exit(child.wait())}. {last.decode(errors='replace')}".strip()})
+
+    reports = _in_background(read)
+    try:
+        while remaining:
+            step = remaining.pop(0)
+            try:
+                report = reports.get(timeout=STEP_SECONDS)
+            except queue.Empty:
+                report = {"failure": f"still ran after {STEP_SECONDS} s."}
+            if "failure" in report:
+                yield Finding(step, "problem", f"The check {report['failure']}", torch_checks.REMEDIES[step])
+                return
+            yield from (Finding(**fields) for fields in report["findings"])
+    finally:
+        child.kill()
+        child.wait()

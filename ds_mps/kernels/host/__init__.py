@@ -1,1 +1,0 @@
-"""The ops that offload runs on the CPU: optimizers over host memory, and file I/O."""

@@ -1,0 +1,1 @@
+"""Starting ranks: on this Mac, or on several over ssh."""

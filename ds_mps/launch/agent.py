@@ -1,0 +1,111 @@
+"""What ssh starts on each host. It answers the launcher's requests until stdin closes, then cleans up.
+
+It imports no torch, so it starts at once and works where torch is broken.
+"""
+
+import contextlib
+import dataclasses
+import os
+import queue
+import signal
+import sys
+import threading
+import traceback
+from typing import Any
+
+import ds_mps
+from ds_mps.host import machine, macos, ports
+from ds_mps.launch import messages, speed
+from ds_mps.launch.messages import Message
+from ds_mps.launch.supervisor import Supervisor
+from ds_mps.launch.workspace import Kind, Workspace
+
+_sending = threading.Lock()
+
+
+def _send(message: Message) -> None:
+    # If the launcher has gone, stdin closes too, and that is where we act on it.
+    with _sending, contextlib.suppress(OSError):
+        sys.stdout.buffer.write(messages.encode(message))
+        sys.stdout.buffer.flush()
+
+
+class Requests:
+    """Each method is a request. `describe` comes first."""
+
+    def __init__(self, supervisor: Supervisor) -> None:
+        self._supervisor = supervisor
+
+    def describe(self, home: str, folder: str, env: dict[str, str]) -> Message:
+        self._workspace = Workspace(home, folder, env)
+        return dataclasses.asdict(machine.describe(self._workspace.python_path))
+
+    def files(self, kind: Kind, target: str, arguments: list[str]) -> Message:
+        folder = self._workspace.folder
+        digests = self._workspace.fingerprints(kind, target, arguments)
+        return {"folder": folder, "folder_exists": os.path.isdir(folder), "digests": digests}
+
+    def listen(self, address: str) -> Message:
+        try:
+            self._listener = speed.Listener(address)
+        except OSError as error:
+            return {"failure": error.strerror}
+        return {"port": self._listener.port, "token": self._listener.token}
+
+    def stop_listening(self) -> None:
+        self._listener.close()
+
+    def measure(self, address: str, port: int, token: str, seconds: float) -> Message:
+        try:
+            return speed.measure(address, port, token, seconds)
+        except OSError as error:
+            return {"failure": error.strerror or str(error)}
+
+    def port_is_free(self, port: int) -> bool:
+        return ports.is_free(port)
+
+    def free_port(self) -> int:
+        return ports.choose()
+
+    def start(self, kind: Kind, target: str, ranks: list[Message]) -> None:
+        workspace = self._workspace
+        macos.keep_awake()
+        try:
+            for rank in ranks:
+                command = [*workspace.command(kind, target), *rank["arguments"]]
+                self._supervisor.start(rank["number"], command, workspace.folder, workspace.env | rank["env"])
+        finally:
+            self._supervisor.watch()
+
+
+def _answer(requests: Requests, inbox: "queue.SimpleQueue[Message]") -> None:
+    while True:
+        message = inbox.get()
+        try:
+            _send({"result": getattr(requests, message["request"])(**message["arguments"])})
+        except Exception as error:
+            traceback.print_exc()
+            _send({"error": f"{type(error).__name__}: {error}"})
+
+
+def _leave(number: int, _: Any) -> None:
+    sys.exit(128 + number)
+
+
+def main(requests: type[Requests] = Requests) -> None:
+    endings = (signal.SIGHUP, signal.SIGINT, signal.SIGTERM)
+    for number in endings:
+        signal.signal(number, _leave)
+    supervisor = Supervisor(_send)
+    inbox: queue.SimpleQueue[Message] = queue.SimpleQueue()
+    _send({"protocol": messages.PROTOCOL, "version": ds_mps.__version__})
+    # Requests run on another thread, so that a slow one cannot delay the clean-up.
+    threading.Thread(target=_answer, args=(requests(supervisor), inbox), daemon=True).start()
+    try:
+        for message in filter(None, map(messages.decode, sys.stdin.buffer)):
+            inbox.put(message)
+    finally:
+        for number in endings:
+            signal.signal(number, signal.SIG_IGN)
+        supervisor.stop()
+        os._exit(0)  # A normal exit would wait to flush stdout, which a dead link never drains.

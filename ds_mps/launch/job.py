@@ -1,0 +1,55 @@
+"""A job: what to run, on which hosts, and what each rank is told."""
+
+from dataclasses import dataclass, field
+
+from ds_mps.launch.hosts import Host
+from ds_mps.launch.ssh import Access
+from ds_mps.launch.workspace import Kind
+
+
+@dataclass(frozen=True)
+class Rank:
+    number: int
+    arguments: list[str]
+    env: dict[str, str]
+
+
+@dataclass(frozen=True)
+class Job:
+    """`master_port` 0 means any free port. `pass_local_rank` adds DeepSpeed's `--local_rank=N` argument."""
+
+    hosts: list[Host]
+    kind: Kind
+    target: str
+    arguments: list[str]
+    env: dict[str, str]
+    access: Access = field(default_factory=Access)
+    interface: str | None = None
+    master_address: str | None = None
+    master_port: int = 0
+    pass_local_rank: bool = False
+    log_folder: str | None = None
+
+    @property
+    def chosen_interface(self) -> str | None:
+        return self.interface or self.env.get("GLOO_SOCKET_IFNAME")
+
+    def ranks_on(self, node: int, interface: str, master_address: str, master_port: int | str) -> list[Rank]:
+        """The ranks of `hosts[node]`, with the variables of both torchrun and DeepSpeed's launcher."""
+        first, slots = sum(host.slots for host in self.hosts[:node]), self.hosts[node].slots
+        ranks = []
+        for local in range(slots):
+            env = {
+                "RANK": first + local,
+                "LOCAL_RANK": local,
+                "WORLD_SIZE": sum(host.slots for host in self.hosts),
+                **dict.fromkeys(("LOCAL_WORLD_SIZE", "LOCAL_SIZE"), slots),
+                **dict.fromkeys(("GROUP_RANK", "CROSS_RANK"), node),
+                **dict.fromkeys(("GROUP_WORLD_SIZE", "CROSS_SIZE"), len(self.hosts)),
+                "MASTER_ADDR": master_address,
+                "MASTER_PORT": master_port,
+                "GLOO_SOCKET_IFNAME": interface,
+            }
+            arguments = [f"--local_rank={local}"] * self.pass_local_rank + self.arguments
+            ranks.append(Rank(first + local, arguments, {name: str(value) for name, value in env.items()}))
+        return ranks

@@ -1,0 +1,129 @@
+"""Runs one host's ranks: relays their output, reports their exits, and leaves no process behind."""
+
+import contextlib
+import os
+import select
+import signal
+import subprocess
+import threading
+import time
+from collections.abc import Callable
+from typing import IO, Any
+
+import psutil
+
+from ds_mps.launch.messages import Message
+
+GRACE_SECONDS = 5
+_UNFINISHED_LINE_SECONDS = 1
+# A process that leaves its group is found through its parent, so it must be seen while that lives.
+_TRACKING_SECONDS = 1
+# Joins a rank's process group and waits on a pipe from us, so the group dies even if we get SIGKILL.
+# It also keeps the group's id from being given to another program after the rank has exited.
+_GUARD = ["/bin/sh", "-c", "trap '' HUP INT TERM; read _; kill -s KILL 0"]
+
+
+class Supervisor:
+    def __init__(self, send: Callable[[Message], None]) -> None:
+        self._send = send
+        self._ranks: dict[int, subprocess.Popen[bytes]] = {}
+        self._guards: dict[int, subprocess.Popen[bytes]] = {}
+        self._offspring: set[psutil.Process] = set()
+        self._lock = threading.Lock()
+        self._threads: list[threading.Thread] = []
+
+    def start(self, rank: int, command: list[str], folder: str, env: dict[str, str]) -> None:
+        """Call it for every rank before `watch`: no other thread may be busy during a `preexec_fn`."""
+        pipe, quiet = subprocess.PIPE, subprocess.DEVNULL
+        self._ranks[rank] = process = subprocess.Popen(
+            command, cwd=folder, env=env, stdin=quiet, stdout=pipe, stderr=pipe, preexec_fn=os.setpgrp
+        )
+        with contextlib.suppress(subprocess.SubprocessError):  # The rank has exited already.
+            self._guards[process.pid] = subprocess.Popen(
+                _GUARD, stdin=pipe, stdout=quiet, stderr=quiet, preexec_fn=lambda: os.setpgid(0, process.pid)
+            )
+
+    def watch(self) -> None:
+        for rank, process in self._ranks.items():
+            relays = [
+                _thread(self._relay, rank, name, getattr(process, name)) for name in ("stdout", "stderr")
+            ]
+            self._threads += [*relays, _thread(self._report_exit, rank, process, relays)]
+        _thread(self._keep_track)
+
+    def _relay(self, rank: int, stream: str, pipe: IO[bytes]) -> None:
+        """Send whole lines, so that ranks do not interleave, but hold a progress bar only briefly."""
+        held, since, ended = b"", 0.0, False
+        while not ended:
+            if select.select([pipe], [], [], _UNFINISHED_LINE_SECONDS if held else None)[0]:
+                data = os.read(pipe.fileno(), 2**16)
+                if not held or b"\n" in data:
+                    since = time.monotonic()
+                held, ended = held + data, not data
+            overdue = time.monotonic() - since >= _UNFINISHED_LINE_SECONDS
+            cut = len(held) if ended or overdue else held.rfind(b"\n") + 1
+            if cut:
+                # Latin-1 carries any bytes through JSON unchanged.
+                self._send(
+                    {"event": "output", "rank": rank, "stream": stream, "data": held[:cut].decode("latin-1")}
+                )
+                held = held[cut:]
+
+    def _report_exit(
+        self, rank: int, process: "subprocess.Popen[bytes]", relays: list[threading.Thread]
+    ) -> None:
+        code = process.wait()
+        _join(relays, 0.5)  # Its last words should come first, but a child may hold the pipes open.
+        self._send({"event": "exit", "rank": rank, "code": code})
+
+    def _keep_track(self) -> None:
+        while True:
+            time.sleep(_TRACKING_SECONDS)
+            self._living()
+            # Only a write makes sshd notice a launcher that vanished without closing the connection.
+            self._send({"event": "alive"})
+
+    def _living(self) -> list[psutil.Process]:
+        """The ranks and their descendants, with those seen earlier whose parents have died since."""
+        with self._lock:
+            known = self._offspring | set(psutil.Process().children(recursive=True))
+            guards = {guard.pid for guard in self._guards.values()}
+            self._offspring = {process for process in known if process.pid not in guards and _runs(process)}
+            return list(self._offspring)
+
+    def stop(self) -> None:
+        deadline = time.monotonic() + GRACE_SECONDS
+        self._signal(signal.SIGTERM)
+        self._signal(signal.SIGCONT)  # A stopped process acts on no other signal.
+        while self._living() and time.monotonic() < deadline:
+            time.sleep(0.05)
+        self._signal(signal.SIGKILL)
+        _join(self._threads, 1)
+
+    def _signal(self, number: int) -> None:
+        for process in self._living():
+            with contextlib.suppress(psutil.Error, ProcessLookupError):
+                if os.getpgid(process.pid) not in self._guards:
+                    process.send_signal(number)
+        for group in list(self._guards):
+            with contextlib.suppress(ProcessLookupError, PermissionError):  # macOS's answer for dead groups.
+                os.killpg(group, number)
+
+
+def _runs(process: psutil.Process) -> bool:
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.Error:
+        return False
+
+
+def _thread(target: Callable[..., None], *args: Any) -> threading.Thread:
+    thread = threading.Thread(target=target, args=args, daemon=True)
+    thread.start()
+    return thread
+
+
+def _join(threads: list[threading.Thread], seconds: float) -> None:
+    deadline = time.monotonic() + seconds
+    for thread in threads:
+        thread.join(max(0, deadline - time.monotonic()))

@@ -1,0 +1,182 @@
+"""The rank's side of the watchdog: start the child, and tell it how the rank ends."""
+
+import atexit
+import contextlib
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+import ds_mps
+from ds_mps import settings
+from ds_mps.comm import activity
+from ds_mps.errors import DsMpsError
+from ds_mps.watchdog import board, mesh
+from ds_mps.watchdog.judge import START_SECONDS
+
+SHORTEST_LIMIT = 1.0
+# These often go to a whole process group. A rank may survive them, so its watchdog must.
+BLOCKED_SIGNALS = {
+    signal.SIGINT,
+    signal.SIGTERM,
+    signal.SIGHUP,
+    signal.SIGQUIT,
+    signal.SIGUSR1,
+    signal.SIGUSR2,
+}
+BOOT = "import sys; sys.path.append(sys.argv[1]); from ds_mps.watchdog.monitor import main; main(sys.argv[2])"
+
+
+class Watchdog:
+    def __init__(self, rank: int, links: list[mesh.Connection], limit: float) -> None:
+        self._control, childs_end = socket.socketpair()
+        self._control.settimeout(START_SECONDS)
+        for link in links:  # A goodbye must leave at once: the child may be killed a moment later.
+            with contextlib.suppress(OSError):  # A peer that is gone already is for the child to report.
+                link.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        with tempfile.TemporaryFile() as page, childs_end:
+            page.truncate(board.SIZE)
+            self.board = board.Board(page.fileno())
+            plan = {
+                "rank": rank,
+                "pid": os.getpid(),
+                "limit": limit,
+                "interval": min(0.5, limit / 10, *(link.limit / 10 for link in links)),
+                "board": page.fileno(),
+                "control": childs_end.fileno(),
+                "peers": [{"rank": to.rank, "host": to.host, "socket": to.socket.fileno()} for to in links],
+            }
+            descriptors = [page.fileno(), childs_end.fileno(), *(link.socket.fileno() for link in links)]
+            self.child = _spawn(plan, descriptors)
+        for link in links:
+            link.socket.close()
+        if not self._acknowledged():
+            self.child.kill()
+            raise DsMpsError(
+                f"The watchdog of rank {rank} did not start under {sys.executable}; any error of its own is "
+                "above. Set DS_MPS_WATCHDOG_TIMEOUT=0 on every Mac to run without one."
+            )
+        activity.listeners.append(self.board.note)
+
+    def _acknowledged(self) -> bool:
+        try:
+            return bool(self._control.recv(64))
+        except OSError:
+            return False
+
+    def announce_ending(self, error: str) -> None:
+        """Returns once the peers have been told, since a launcher may kill the child as the rank exits."""
+        with contextlib.suppress(OSError):
+            self._control.sendall(json.dumps({"ending": error}).encode() + b"\n")
+            self._acknowledged()
+
+    def allow_verdict(self) -> None:
+        """The error in hand may be gloo's word for a lost peer. Let the watchdog name that peer first."""
+        deadline = time.monotonic() + 0.5
+        while not self.board.condemned and time.monotonic() < deadline:
+            time.sleep(0.02)
+
+    def release(self) -> None:
+        activity.listeners.remove(self.board.note)
+        self._control.close()
+
+
+_running: Watchdog | None = None
+
+
+def _spawn(plan: dict[str, Any], descriptors: list[int]) -> subprocess.Popen[bytes]:
+    # The child stays in the rank's process group, so that it is suspended whenever the job is.
+    command = [
+        sys.executable,
+        "-I",
+        "-S",
+        "-c",
+        BOOT,
+        str(Path(ds_mps.__file__).parents[1]),
+        json.dumps(plan),
+    ]
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, BLOCKED_SIGNALS)  # inherited through exec
+    try:
+        return subprocess.Popen(
+            command, stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL, pass_fds=descriptors
+        )
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+
+def start(store: Any, rank: int, world_size: int) -> None:
+    """Watch the other ranks. All of them call this together."""
+    global _running
+    stop()
+    limit = settings.WATCHDOG_TIMEOUT.get()
+    if not limit:
+        # Rank 0 waits for nobody in this case, and may have gone with the store already.
+        with contextlib.suppress(RuntimeError):
+            mesh.connect(store, rank, world_size, 0, 0)
+        return
+    limit = max(limit, SHORTEST_LIMIT)
+    if links := mesh.connect(store, rank, world_size, limit, START_SECONDS):
+        _running = Watchdog(rank, links, limit)
+
+
+def stop() -> None:
+    """Leave the job: the peers no longer miss this rank, nor it them."""
+    global _running
+    if _running is None:
+        return
+    if sys.exc_info()[1] is not None:
+        _running.allow_verdict()
+    _running.announce_ending("")
+    if _running.board.condemned:
+        return  # The child is about to end this process, and `exiting` must still know.
+    watchdog, _running = _running, None
+    watchdog.release()
+    with contextlib.suppress(subprocess.TimeoutExpired):
+        watchdog.child.wait(5)
+
+
+def exiting(error: str) -> bool:
+    """Say that the process is about to exit, cleanly if `error` is "". True if it must not exit with 0."""
+    if _running is None:
+        return False
+    if error:
+        _running.allow_verdict()
+    _running.announce_ending(error)
+    return _running.board.condemned
+
+
+def _uncaught_error() -> str:
+    error, traceback = getattr(sys, "last_value", None), getattr(sys, "last_traceback", None)
+    # Prompts and test runners also leave these behind, for errors that the process survived.
+    if error is None or traceback is None or traceback.tb_frame.f_back is not None or hasattr(sys, "ps1"):
+        return ""
+    summary = str(error).strip().partition("\n")[0][:300].rstrip(".")
+    return f"{type(error).__name__}: {summary}" if summary else type(error).__name__
+
+
+@atexit.register
+def _at_exit() -> None:
+    error = _uncaught_error()
+    if exiting(error) and not error:
+        for stream in (sys.stdout, sys.stderr):
+            with contextlib.suppress(OSError, ValueError):
+                stream.flush()
+        os._exit(1)
+
+
+def _disown() -> None:
+    """A forked process, such as a DataLoader's worker, does not speak for the rank."""
+    global _running
+    if _running is not None:
+        _running.release()
+        _running.child.returncode = 0  # not ours to wait for
+        _running = None
+
+
+os.register_at_fork(after_in_child=_disown)

@@ -1,0 +1,15 @@
+import argparse
+import tempfile
+
+from ds_mps.bench import offload
+
+
+def test_every_operation_is_timed_and_no_file_is_left(tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    report = offload.run(argparse.Namespace(rounds=1, quick=True))
+    rows = {row["operation"]: row for row in report.rows}
+    assert {"CPUAdam", "CPULion", "CPUAdagrad", "SSD write", "SSD read"} <= set(rows)
+    assert all(
+        row["ms"] > 0 and row["plain ms"] > 0 and set(row) <= set(report.columns) for row in report.rows
+    )
+    assert not list(tmp_path.glob("ds-mps-bench*"))
