@@ -1,15 +1,31 @@
 """What tests may ask of the emulator. Product code never imports this."""
 
+import contextlib
 import ctypes
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 
 import torch
 
 from ds_mps.emulator import library
 
-WORK = ("bytes_to_host", "bytes_to_device", "synchronizations", "launches", "host_views")
+WORK = (
+    "bytes_to_host",
+    "bytes_to_device",
+    "synchronizations",
+    "drains",  # Every wait of the host for the device: synchronisations, blocking copies, `item()`.
+    "launches",
+    "host_views",
+    "one_core_elements",  # Those that a whole-tensor norm read, before torch 2.15.
+)
 # Counted as well as raised, so that an `except` somewhere cannot hide them.
-FAULTS = ("unsynchronized_views", "stray_thread_calls", "unsafe_copies", "lent_bytes_touched")
+FAULTS = (
+    "unsynchronized_views",
+    "stray_thread_calls",
+    "unsafe_copies",
+    "lent_bytes_touched",
+    "oversized_views",
+    "skipped_work",
+)
 
 
 def counters() -> dict[str, int]:
@@ -20,6 +36,19 @@ def counters() -> dict[str, int]:
 def set_memory(nbytes: int) -> None:
     """Set what `torch.mps.recommended_max_memory()` says; the allocation limit is a multiple of it."""
     library.load().emu_set_memory(nbytes)
+
+
+@contextlib.contextmanager
+def element_limit(elements: int) -> Iterator[None]:
+    """Lower a Mac's limit of 2**31 - 1, on a dimension and on a view's storage from its offset on.
+
+    Operators refuse what passes it. Copies and Metal kernels do not.
+    """
+    before = library.load().emu_swap_element_limit(elements)
+    try:
+        yield
+    finally:
+        library.load().emu_swap_element_limit(before)
 
 
 def make_foreign(tensor: torch.Tensor) -> torch.Tensor:

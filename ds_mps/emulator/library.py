@@ -56,6 +56,7 @@ def load() -> ctypes.PyDLL:
         ("make_foreign", None, pointer),
         ("run_on_host", None, text),
         ("set_memory", None, size),
+        ("swap_element_limit", size, size),
         ("take_back", None, size),
     ]
     for name, result, *arguments in signatures:

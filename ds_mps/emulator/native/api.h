@@ -36,7 +36,9 @@ int64_t emu_counter(const char* name) {
   static const std::map<std::string, Counter*> counters = {
       NAMED(bytes_to_host),      NAMED(bytes_to_device), NAMED(synchronizations),
       NAMED(launches),           NAMED(host_views),      NAMED(unsynchronized_views),
-      NAMED(stray_thread_calls), NAMED(unsafe_copies),   NAMED(lent_bytes_touched)};
+      NAMED(stray_thread_calls), NAMED(unsafe_copies),   NAMED(lent_bytes_touched),
+      NAMED(drains),             NAMED(oversized_views), NAMED(one_core_elements),
+      NAMED(skipped_work)};
   return *counters.at(name);
 }
 
@@ -71,6 +73,8 @@ void emu_run_on_host(const char* name) {
   static auto* aten = new torch::Library(torch::Library::IMPL, "aten", c10::DispatchKey::MPS, __FILE__, __LINE__);
   aten->impl(name, torch::CppFunction::makeFromBoxedFunction<&run_on_host>());
 }
+
+int64_t emu_swap_element_limit(int64_t limit) { return element_limit.exchange(limit); }
 
 void emu_set_memory(int64_t size) { Allocator::get().recommended = size; }
 

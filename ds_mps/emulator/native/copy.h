@@ -43,7 +43,8 @@ Tensor& copy_(Tensor& to, const Tensor& from, bool non_blocking) {
   if (from.is_mps()) check_not_lent(from, false);
   if (to.is_mps() != from.is_mps()) check_crossing(to, from);
   Tensor source = from.is_mps() ? twins.to_host(from) : from;
-  launched();
+  if (!from.is_mps() && !non_blocking) wait_for_queue();
+  launched();  // After an upload's wait, since a Mac may go on to scatter what arrived.
 
   if (to.is_mps()) {
     twins.to_host(to).copy_(source);
@@ -59,7 +60,7 @@ Tensor& copy_(Tensor& to, const Tensor& from, bool non_blocking) {
       target.copy_(value);
     });
   } else {
-    queue().drain();
+    wait_for_queue();
     to.copy_(source);
   }
   return to;

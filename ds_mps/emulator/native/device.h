@@ -53,7 +53,10 @@ double now_ms() {
 struct Event {
   double recorded_ms = 0;
   c10::StreamId stream = 0;
+  int64_t drains_before = queues.at(stream).times_drained;
   bool synchronized = false;
+
+  bool reached() const { return !queues.at(stream).pending || queues.at(stream).times_drained > drains_before; }
 };
 
 struct Guard final : c10::impl::NoOpDeviceGuardImpl<c10::kMPS> {
@@ -83,7 +86,7 @@ struct Guard final : c10::impl::NoOpDeviceGuardImpl<c10::kMPS> {
     as_event(*event) = {now_ms(), on.id()};
   }
   void block(void*, const c10::Stream&) const override {}
-  bool queryEvent(void* event) const override { return !queues.at(as_event(event).stream).pending; }
+  bool queryEvent(void* event) const override { return as_event(event).reached(); }
   void synchronizeEvent(void* event) const override { synchronize(as_event(event).stream); }
   void destroyEvent(void* event, c10::DeviceIndex) const noexcept override { delete static_cast<Event*>(event); }
   double elapsedTime(void* start, void* end, c10::DeviceIndex) const override {
@@ -118,9 +121,9 @@ struct Hooks final : at::MPSHooksInterface {
     return c10::GetDefaultCPUAllocator();
   }
   void deviceSynchronize() const override { synchronize(); }
-  void emptyCache() const override {}
+  void emptyCache() const override { Allocator::get().emptyCache({}); }
   size_t getCurrentAllocatedMemory() const override { return Allocator::get().current(); }
-  size_t getDriverAllocatedMemory() const override { return Allocator::get().current(); }
+  size_t getDriverAllocatedMemory() const override { return Allocator::get().reserved(); }
   size_t getRecommendedMaxMemory() const override { return Allocator::get().recommended; }
   void setMemoryFraction(double fraction) const override { Allocator::get().set_fraction(fraction); }
 
@@ -128,7 +131,7 @@ struct Hooks final : at::MPSHooksInterface {
   void releaseEvent(uint32_t id) const override { events.erase(id); }
   void recordEvent(uint32_t id EVENT_STREAM) const override { events[id] = {now_ms(), event_stream}; }
   void waitForEvent(uint32_t EVENT_STREAM) const override {}
-  bool queryEvent(uint32_t id) const override { return !queues.at(events[id].stream).pending; }
+  bool queryEvent(uint32_t id) const override { return events[id].reached(); }
   void synchronizeEvent(uint32_t id) const override {
     events[id].synchronized = true;
     synchronize(events[id].stream);

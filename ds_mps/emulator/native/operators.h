@@ -87,11 +87,20 @@ void convert_tensors(c10::IValue& value, Convert convert) {
   }
 }
 
+// Whether the host must see a value before it can go on: a result, or the size of one.
+bool needs_a_value(const c10::OperatorHandle& op) {
+  return op.hasTag(at::Tag::data_dependent_output) ||
+         (op.hasTag(at::Tag::dynamic_output_shape) && op.schema().name() != "aten::index");
+}
+
 void run_on_host(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   DeviceUse use;
   PlainKernels plain;
   HostTensors twins;
   const auto& schema = op.schema();
+  bool reads_one_element = schema.name() == "aten::_local_scalar_dense", waits = needs_a_value(op);
+  bool is_slow_norm = TORCH_VERSION_MINOR <= 14 && schema.name() == "aten::linalg_vector_norm";
+  int64_t norm_elements = is_slow_norm ? (stack->end() - schema.arguments().size())->toTensor().numel() : 0;
   at::Generator generator = default_generator();
   auto value = stack->end() - schema.arguments().size();
   for (const auto& argument : schema.arguments()) {
@@ -101,6 +110,9 @@ void run_on_host(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
     if (value->isGenerator()) generator = std::exchange(*value, {}).toGenerator();
     convert_tensors(*value++, [&](const Tensor& tensor, bool listed) {
       if (!tensor.defined()) return tensor;
+      // Indices on the CPU are uploaded, and a mask's true elements are counted.
+      if (indices && tensor.dim() && (!tensor.is_mps() || tensor.scalar_type() == at::kBool)) waits = true;
+      if (tensor.is_mps() && !reads_one_element) check_addressable(tensor);
       if (tensor.is_mps()) return check_not_lent(tensor, writes), twins.to_host(tensor);
       TORCH_CHECK(indices || (tensor.dim() == 0 && !writes && !listed),
                   "Expected all tensors to be on the same device, but found at least two devices, mps:0 and ",
@@ -116,7 +128,10 @@ void run_on_host(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   twins.follow_changes();
   for (auto result = stack->end() - schema.returns().size(); result != stack->end(); ++result)
     convert_tensors(*result, [&](const Tensor& tensor, bool) { return twins.to_device(tensor); });
-  if (schema.name() == "aten::_local_scalar_dense") queue().drain();
+  // Before torch 2.15 each result of a norm is the work of one threadgroup, and so of one GPU core.
+  if (is_slow_norm && stack->back().toTensor().numel() == 1) one_core_elements += norm_elements;
+  if (waits) wait_for_queue();
+  if (waits && !reads_one_element) queue().pending = true;
 }
 
 void no_kernel(const c10::OperatorHandle& op, torch::jit::Stack*) {

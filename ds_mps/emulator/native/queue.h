@@ -7,11 +7,13 @@ thread_local c10::StreamId current_stream = 0;
 
 struct Queue {
   std::atomic<bool> pending;
+  std::atomic<int64_t> times_drained;
   std::vector<std::function<void()>> when_drained;
 
   void drain() {
     DeviceUse use;
     pending = false;
+    ++times_drained;
     for (auto& finish : std::exchange(when_drained, {})) finish();
   }
 };
@@ -23,7 +25,15 @@ bool work_pending() {
   return std::any_of(queues.begin(), queues.end(), [](const Queue& each) { return each.pending.load(); });
 }
 
+// The host waits for the selected stream, as it does inside a blocking copy or `item()`.
+void wait_for_queue() {
+  ++drains;
+  queue().drain();
+}
+
 void launched() {
+  REFUSE_IF(TORCH_VERSION_MINOR <= 14 && Allocator::get().current() > Allocator::get().recommended, skipped_work,
+            "work with more than the recommended memory in use, which a Mac can skip in silence before torch 2.15");
   ++launches;
   queue().pending = true;
 }
@@ -35,13 +45,20 @@ c10::DataPtr Allocator::allocate(size_t size) {
   return adopt(c10::GetDefaultCPUAllocator()->allocate(size), size);
 }
 
+// A Mac first waits for the kernels that may still use the freed blocks.
+void Allocator::emptyCache(c10::MempoolId_t) {
+  wait_for_queue();
+  std::lock_guard lock(mutex_);
+  drop_cache();
+}
+
 void synchronize(c10::StreamId stream) {
-  ++synchronizations;
+  ++synchronizations, ++drains;
   queues.at(stream).drain();
 }
 
 void synchronize() {
-  ++synchronizations;
+  ++synchronizations, ++drains;
   for (Queue& each : queues) each.drain();
 }
 

@@ -26,14 +26,15 @@
 #include <cstring>
 #include <map>
 #include <mutex>
+#include <set>
 
 namespace emu {
 
 using at::Tensor;
 const c10::Device kDevice(c10::kMPS, 0);
 using Counter = std::atomic<int64_t>;
-Counter bytes_to_host, bytes_to_device, synchronizations, launches, host_views;
-Counter unsynchronized_views, stray_thread_calls, unsafe_copies, lent_bytes_touched;
+Counter bytes_to_host, bytes_to_device, synchronizations, drains, launches, host_views, one_core_elements;
+Counter unsynchronized_views, stray_thread_calls, unsafe_copies, lent_bytes_touched, oversized_views, skipped_work;
 
 #define REFUSE_IF(condition, counter, ...)                \
   if (condition) {                                        \
@@ -68,6 +69,20 @@ class DeviceUse {
 void check_dtype(std::optional<at::ScalarType> dtype) {
   TORCH_CHECK_TYPE(dtype != at::kDouble && dtype != at::kComplexDouble,
                    "Cannot convert a MPS Tensor to float64 dtype: a Mac's GPU has none. Use float32.");
+}
+
+std::atomic<int64_t> element_limit = INT32_MAX;
+
+// A Mac hands MPSGraph a view as one row that runs to the end of its storage, and a row's length has 32 bits.
+// Only some operators go through MPSGraph, and which ones changes with each release, so this refuses for all.
+void check_addressable(const Tensor& tensor) {
+  if (tensor.numel() == 0) return;
+  int64_t longest = 0;
+  for (int64_t size : tensor.sizes()) longest = std::max(longest, size);
+  if (tensor.storage_offset() || !tensor.is_contiguous())
+    longest = std::max<int64_t>(longest, tensor.storage().nbytes() / tensor.itemsize() - tensor.storage_offset());
+  REFUSE_IF(longest > element_limit, oversized_views, "MPSGraph does not support tensor dims larger than INT_MAX (",
+            longest, " elements, and the limit is ", element_limit.load(), ")");
 }
 
 // Bytes that the host is using for a collective that has not finished.

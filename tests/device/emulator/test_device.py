@@ -195,6 +195,59 @@ def test_counts():
         "bytes_to_host": 20,
         "bytes_to_device": 40,
         "synchronizations": 1,
+        "drains": 3,
         "launches": 3,
         "host_views": 0,
+        "one_core_elements": 0,
     }
+
+
+@pytest.mark.parametrize(
+    ("action", "drains"),
+    [
+        (lambda tensor: (tensor + 1)[tensor.long()], 0),
+        (lambda tensor: tensor.sum().item(), 1),
+        (lambda tensor: bool(tensor[0]), 1),
+        (lambda tensor: tensor.tolist(), 1),
+        (lambda tensor: torch.tensor(1.0, device="mps"), 1),
+        (lambda tensor: tensor.nonzero(), 1),
+        (lambda tensor: tensor[tensor > 1], 1),
+        (lambda tensor: tensor[[1, 2]], 1),
+        (lambda tensor: torch.mps.empty_cache(), 1),
+    ],
+)
+def test_counts_every_drain(action, drains):
+    tensor = on_mps()
+    before = controls.counters()["drains"]
+    action(tensor)
+    assert controls.counters()["drains"] - before == drains
+
+
+def test_refuses_a_view_with_too_much_storage_from_its_offset_on():
+    flat = on_mps(20)
+    with controls.element_limit(12):
+        for allowed in (flat[:4], flat[8:12], flat.view(4, 5), flat[1:5].clone()):
+            allowed.sum()
+        for refused in (flat[7:11], flat[:4].view(2, 2).t(), flat):
+            with pytest.raises(RuntimeError, match="larger than INT_MAX"):
+                refused.sum()
+    flat[7:11].sum()
+
+
+def test_keeps_freed_blocks_until_the_cache_is_emptied():
+    torch.mps.empty_cache()
+    start = torch.mps.driver_allocated_memory()
+    for nbytes in (1000, 1000, 900, 2000):
+        torch.empty(nbytes, dtype=torch.uint8, device="mps")
+    assert torch.mps.driver_allocated_memory() - start == 3000
+    torch.mps.empty_cache()
+    assert torch.mps.driver_allocated_memory() == start
+
+
+def test_an_event_stays_reached_when_more_work_is_queued():
+    tensor, event = on_mps() + 1, torch.mps.Event()
+    event.record()
+    assert not event.query()
+    torch.mps.synchronize()
+    tensor.add_(1)
+    assert event.query()
