@@ -1,0 +1,17 @@
+"""How large DeepSpeed's buckets are on a Mac. Configs written for CUDA ask for gigabytes, for any model."""
+
+from ds_mps.device import element_limit
+
+# Reducing a bucket takes about as much again. Larger buckets are no faster: they travel in chunks anyway.
+BUDGET_SHARE = 32
+
+
+def largest_bucket(budget: int, width: int, copies: int = 1) -> int:
+    """The elements allowed in each of `copies` buckets, at `width` bytes each, on a rank with this budget."""
+    # Half the limit leaves room for the padding that ZeRO-3 adds to each tensor.
+    return max(1, min(budget // (BUDGET_SHARE * width * copies), element_limit.MAX_ELEMENTS // 2))
+
+
+def bucket_elements(asked: int, trained: int, budget: int, width: int, copies: int = 1) -> int:
+    """What a gradient bucket gets when the config asks for `asked`, and `trained` parameters pass through."""
+    return max(1, min(asked, trained, largest_bucket(budget, width, copies)))
