@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from integration.matrix import support_table
+from integration.matrix import support_table, table
 from integration.matrix.checks import language, problem
 from integration.matrix.table import CASES
 from tests.support import training
@@ -44,6 +44,14 @@ def test_a_partial_run_writes_nothing_and_fails(tmp_path, monkeypatch):
 
 def test_no_two_cases_share_a_name():
     assert len({case.name for case in CASES}) == len(CASES)
+
+
+def test_a_row_has_the_same_cases_wherever_it_stands(monkeypatch):
+    monkeypatch.setattr(table, "CASES", [])
+    for name in ("first", "second"):
+        table.row(name, "A title", print)
+    settings = [(case.route, case.stage, case.dtype, case.zero_copy, case.slow) for case in table.CASES]
+    assert settings[: len(settings) // 2] == settings[len(settings) // 2 :]
 
 
 def test_every_pair_of_settings_is_covered():
