@@ -1,11 +1,13 @@
-"""The benchmark runs and reports. What it measures is judged by people, not here."""
+"""The benchmark runs and reports. Its arithmetic is checked here, and no speed is."""
 
 import json
+from unittest import mock
 
 import pytest
+import torch.distributed as dist
 
 from ds_mps import cli
-from ds_mps.bench import steps, timing
+from ds_mps.bench import collectives, steps, timing
 from tests.support import processes
 
 
@@ -16,7 +18,27 @@ def test_collectives_as_json():
     assert [(row["operator"], row["bytes"]) for row in rows] == [
         (name, 1024) for name in ("all_reduce", "all_gather_into_tensor", "reduce_scatter_tensor")
     ]
-    assert all(row["stock / ours"] == pytest.approx(row["stock p10 ms"] / row["ours p10 ms"]) for row in rows)
+
+
+def collectives_on_a_known_clock():
+    """Rank 1 takes twice as long as rank 0, and six disturbed rounds in ten take five times as long."""
+    seconds = {"ours": 0.001, "stock": 0.003, "cpu": 0.0005}
+
+    def samples(contenders, rounds, before):
+        slowness = [(1 + dist.get_rank()) * factor for factor in (5, 1, 5, 5, 1, 5, 1, 5, 1, 5)]
+        return {name: [seconds[name] * factor for factor in slowness] for name in contenders}
+
+    with mock.patch.object(timing, "samples", samples):
+        return collectives._on_each_rank([10**6], 10)
+
+
+def test_collectives_report_the_slowest_ranks_undisturbed_rounds(ranks):
+    rows = ranks(2).run(collectives_on_a_known_clock)[0]
+    expected = {"ours p10 ms": 2, "ours median ms": 10, "stock p10 ms": 6, "cpu p10 ms": 1, "stock / ours": 3}
+    for row in rows:
+        assert {key: row[key] for key in expected} == pytest.approx(expected)
+    # In 2 ms each of two ranks sends the whole megabyte for an all-reduce, and half of it for the others.
+    assert [row["bus GB/s"] for row in rows] == pytest.approx([0.5, 0.25, 0.25])
 
 
 @pytest.mark.parametrize("size", [1, 2])
