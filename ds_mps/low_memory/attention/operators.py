@@ -1,0 +1,110 @@
+"""Joins the two passes for autograd: as plain operators in eager mode, and opaque under `torch.compile`."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ds_mps.low_memory.attention import fused, tiles
+from ds_mps.low_memory.contexts import device_random_state, random_state, without_autocast
+
+
+def attend(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, options: tiles.Options, use_fused: bool
+) -> Tensor:
+    # A compiler would unroll hundreds of tiles, and could keep them all for the backward pass.
+    if torch.compiler.is_compiling() or torch._guards.TracingContext.try_get():
+        operator = _opaque_with_dropout if options.dropout_p else _opaque
+        return operator(query, key, value, mask, *options, use_fused)[0]
+    return _Eager.apply(query, key, value, mask, *options, use_fused)[0]
+
+
+def _forward(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    dropout_p: float,
+    is_causal: bool,
+    scale: float,
+    tile_bytes: int,
+    use_fused: bool,
+) -> tuple[Tensor, Tensor]:
+    """The output, and the random state from which the backward pass draws the same dropout."""
+    state = _state_for(query, dropout_p)
+    options = tiles.Options(dropout_p, is_causal, scale, tile_bytes)
+    with without_autocast(query.device):
+        return (fused if use_fused else tiles).forward(query, key, value, mask, options), state
+
+
+def _backward(
+    grad_output: Tensor,
+    state: Tensor,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    dropout_p: float,
+    is_causal: bool,
+    scale: float,
+    tile_bytes: int,
+) -> tuple[Tensor, Tensor, Tensor]:
+    options = tiles.Options(dropout_p, is_causal, scale, tile_bytes)
+    with without_autocast(query.device), _replaying(query.device, state):
+        return tiles.backward(grad_output, query, key, value, mask, options)
+
+
+def _state_for(query: Tensor, dropout_p: float) -> Tensor:
+    if dropout_p and not query.is_meta:
+        return device_random_state(query.device)
+    return torch.empty(0, dtype=torch.uint8, device="cpu")
+
+
+@contextlib.contextmanager
+def _replaying(device: torch.device, state: Tensor) -> Iterator[None]:
+    with random_state(device, state) if state.numel() else contextlib.nullcontext():
+        yield
+
+
+class _Eager(torch.autograd.Function):
+    forward = staticmethod(_forward)  # type: ignore[assignment]
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+        ctx.save_for_backward(*inputs[:4])
+        # Not among the saved tensors, which offloading hooks may bring back on the device.
+        ctx.options, ctx.state = inputs[4:-1], output[1]
+
+    @staticmethod
+    def backward(ctx: Any, grad_output: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+        return *_backward(grad_output, ctx.state, *ctx.saved_tensors, *ctx.options), *[None] * 6
+
+
+_opaque_backward = torch.library.custom_op("ds_mps::tiled_attention_backward", _backward, mutates_args=())
+_opaque_backward.register_fake(lambda _, __, *args: tuple(x.new_empty(x.shape) for x in args[:3]))
+
+
+def _define_opaque(name: str, *tags: torch.Tag) -> torch.library.CustomOpDef:
+    operator = torch.library.custom_op(f"ds_mps::{name}", _forward, mutates_args=(), tags=tags)
+
+    @operator.register_fake
+    def shapes(query: Tensor, key: Tensor, value: Tensor, mask: Any, dropout_p: float, *_: Any) -> Any:
+        state = torch.empty(_state_for(query, dropout_p).shape, dtype=torch.uint8, device="cpu")
+        return query.new_empty(*query.shape[:-1], value.shape[-1]), state
+
+    def save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+        ctx.save_for_backward(output[1], *inputs[:4])
+        ctx.options = inputs[4:-1]
+
+    def backward(ctx: Any, grad_output: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+        return *_opaque_backward(grad_output, *ctx.saved_tensors, *ctx.options), *[None] * 6
+
+    operator.register_autograd(backward, setup_context=save)
+    return operator
+
+
+_opaque = _define_opaque("tiled_attention")
+# The tag keeps a compiler from merging two such calls, or repeating one with other random numbers.
+_opaque_with_dropout = _define_opaque("tiled_attention_with_dropout", torch.Tag.nondeterministic_seeded)
