@@ -34,10 +34,9 @@ def main(config, name, steps):
         losses.append(loss.item())
         resident.append(psutil.Process().memory_info().rss)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    parameters = sum(parameter.ds_numel for parameter in model.parameters())
-    print(
-        "RESULT", json.dumps({"parameters": parameters, "losses": losses, "peak": peak, "resident": resident})
-    )
+    sizes = [parameter.ds_numel for parameter in model.parameters()]
+    result = {"parameters": sum(sizes), "largest": max(sizes), "losses": losses, "peak": peak}
+    print("RESULT", json.dumps(result | {"resident": resident}))
 
 
 if __name__ == "__main__":

@@ -3,7 +3,6 @@
 import json
 
 import pytest
-import torch
 
 from integration.offload.test_ssd_offload import Wide
 from tests.support import training
@@ -42,15 +41,25 @@ def measure(config, model, folder):
     return json.loads(output.partition("RESULT")[2].splitlines()[0])
 
 
+def bytes_to_save(config, parameters, largest):
+    """In fp32 a weight, its gradient and its two moments take 16 bytes, and all of them go to the SSD."""
+    zero = config["zero_optimization"]
+    # A sub-group is closed by the parameter that fills it. Updating it takes buffers for those four
+    # tensors, and one through which the new weights are written.
+    update = 20 * (zero["sub_group_size"] + largest)
+    # The weights that are in use or fetched ahead.
+    gathered = 4 * zero["stage3_max_live_parameters"]
+    return 16 * parameters - update - gathered
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("model", ["gpt2", "llama"])
-def test_it_cuts_peak_memory_by_forty_percent(tmp_path, model):
+def test_it_saves_the_model_states_less_its_buffers(tmp_path, model):
     config = shipped(tmp_path / "ssd")
     ssd, plain = (measure(settings, model, tmp_path) for settings in (config, without_offload(config)))
     print(f"\n{model}\nSSD offload: {ssd}\nno offload: {plain}")
     assert ssd["parameters"] >= 100e6
-    # Two fused Adam kernels that round differently, and losses near 10.
+    # Two fused Adam kernels that round differently.
     assert ssd["losses"] == pytest.approx(plain["losses"], rel=1e-5)
-    if torch.version.cuda and 0.6 < ssd["peak"] / plain["peak"] <= 0.62:
-        pytest.xfail("just under 40%: a CUDA build of torch, which no Mac has, adds 400 MiB to both peaks")
-    assert ssd["peak"] <= 0.6 * plain["peak"]
+    # Bytes and not a share, since both peaks include the libraries, whose size depends on torch's build.
+    assert plain["peak"] - ssd["peak"] >= bytes_to_save(config, ssd["parameters"], ssd["largest"])
