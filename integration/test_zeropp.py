@@ -16,6 +16,8 @@ from tests.support.training import mean_over_ranks
 CONFIG = Path(__file__).parents[1] / "configs/deepspeed/zeropp.json"
 UNQUANTIZED = {"zero_quantized_weights": False, "zero_quantized_gradients": False}
 CONTEXT, BATCH = 6, 32
+# The largest gap in a step's loss that docs/ops.md states, 0.25%, up to where it would round to more.
+LOSS_GAP = 0.00255
 
 
 class NextByte(nn.Module):
@@ -83,18 +85,18 @@ BF16 = {"fp16": {"enabled": False}, "bf16": {"enabled": True}}
     ],
     ids=["fp16", "hpz", "bf16", "3 ranks", "4 ranks with hpz"],
 )
-def test_sends_at_most_60_percent_and_keeps_the_loss_within_2(ranks, world, hpz, changes):
+def test_sends_at_most_60_percent_and_keeps_the_documented_loss(ranks, world, hpz, changes):
     plain_losses, plain_bytes, _ = ranks(world).run(train, config(UNQUANTIZED, **changes))[0]
     losses, sent, skipped = ranks(world).run(train, config({"zero_hpz_partition_size": hpz}, **changes))[0]
     gap = max(abs(ours / plain - 1) for ours, plain in zip(losses, plain_losses, strict=True))
-    print(f"bytes: {sent / plain_bytes:.1%}, largest loss gap: {gap:.2%}")
+    print(f"bytes: {sent / plain_bytes:.1%}, largest loss gap: {gap:.3%}")
     assert plain_losses[-1] < 0.7 * plain_losses[0]
-    assert (sent <= 0.6 * plain_bytes, gap <= 0.02, skipped) == (True, True, 0)
+    assert (sent <= 0.6 * plain_bytes, gap < LOSS_GAP, skipped) == (True, True, 0)
 
 
 def test_one_rank_trains(ranks):
     [(plain, _, _)], [(losses, _, _)] = (ranks(1).run(train, config(zero), 5) for zero in (UNQUANTIZED, {}))
-    assert losses == pytest.approx(plain, rel=0.02)
+    assert losses == pytest.approx(plain, rel=LOSS_GAP)
 
 
 @pytest.mark.parametrize(
@@ -109,14 +111,14 @@ def test_works_under_zero_init_with(ranks, zero, model_class):
     plain, quantized = (
         ranks(2).run(train, config(z), 5, model_class, True)[0][0] for z in (UNQUANTIZED, zero)
     )
-    assert quantized == pytest.approx(plain, rel=0.02)
+    assert quantized == pytest.approx(plain, rel=LOSS_GAP)
 
 
 def test_gradients_alone_can_be_quantized(ranks):
     only_gradients = {"zero_quantized_weights": False, "zero_hpz_partition_size": 2}
     plain, quantized = (ranks(2).run(train, config(z), 5)[0][0] for z in (UNQUANTIZED, only_gradients))
     assert quantized != plain
-    assert quantized == pytest.approx(plain, rel=0.02)
+    assert quantized == pytest.approx(plain, rel=LOSS_GAP)
 
 
 def reduce_gradients(value, dtype):
