@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from ds_mps.hooks.accelerate_limits import is_before_1_16
+from tests.support.huggingface import is_before_1_16
 from tests.support.ranks import Pools, is_emulated
 
 pytest_plugins = ["tests.support.logs", "integration.matrix.support_table"]

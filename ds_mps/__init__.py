@@ -7,7 +7,7 @@ from importlib import import_module
 from typing import Any
 
 _HOMES = {
-    "DiLoCo": "diloco",
+    "DiLoCo": "diloco.loop",
     "DsMpsError": "errors",
     "MPSAccelerator": "accelerator",
     "activate": "activation",

@@ -10,7 +10,7 @@ class ConfigError(DsMpsError, ValueError):
 
 
 class PatchError(DsMpsError):
-    """An upstream library changed in a way that would make results wrong."""
+    """A patch group that the job needs does not fit the installed library."""
 
 
 class CollectiveError(DsMpsError):

@@ -16,7 +16,7 @@ def _place(accelerator: Any, folder: Any) -> tuple[disks.Team, Path] | None:
     """Who saves together, and the folder that holds the unfinished save. None leaves it to Accelerate."""
     kind = accelerator.distributed_type.value
     # The ranks of FSDP and Megatron write one set of files between them, in a way of their own.
-    if accelerator.device.type != "mps" or kind in ("FSDP", "MEGATRON_LM"):
+    if kind in ("FSDP", "MEGATRON_LM"):
         return None
     if accelerator.project_configuration.automatic_checkpoint_naming:
         # Not in checkpoints/, where Accelerate takes every entry for a checkpoint.

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ds_mps.checkpoint import manifest
+from ds_mps.checkpoint.companions import COMPANIONS
 
 PREFIX = ".ds_mps-save-"
 LATEST = "latest"
@@ -120,10 +121,8 @@ class Staging:
 
     def _superseded(self, names: list[str]) -> Iterator[str]:
         """The files of earlier saves under the same tags, such as shards copied here from another Mac."""
-        # Accelerate's saves have no manifest. A DiLoCo index left over would resume the older weights.
-        yield from (
-            str(path.with_name("diloco.json")) for path in map(Path, names) if path.name == "optimizer.bin"
-        )
+        for path in map(Path, names):  # For saves that have no manifest, such as Accelerate's.
+            yield from (str(path.with_name(name)) for name in COMPANIONS.get(path.name, ()))
         for tag in (Path(name).parent for name in names if Path(name).name == manifest.NAME):
             with contextlib.suppress(manifest.CheckpointError):
                 if old := manifest.read(self.destination / tag):

@@ -18,6 +18,7 @@ _JSON_VERSION = 1
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_host_arguments(parser)
     add_access_arguments(parser)
+    parser.add_argument("--patches", action="store_true", help="list every patch, and not only the faulty")
     parser.add_argument("--json", action="store_true", help="print the findings as one JSON object")
 
 
@@ -28,7 +29,7 @@ def run(args: argparse.Namespace) -> int:
         checks = itertools.chain(checks, system_checks.examine(os.environ))
     elif not checks:  # Connecting needs the settings.
         checks = remote_checks.examine_hosts(hosts, Access(args.ssh_port, args.python))
-    findings = list(checks if args.json else _shown(checks))
+    findings = list(checks if args.json else _shown(checks, args.patches))
     problems = sum(finding.status == "problem" for finding in findings)
     if args.json:
         listed = [dataclasses.asdict(finding) for finding in findings]
@@ -38,13 +39,16 @@ def run(args: argparse.Namespace) -> int:
     return 1 if problems else 0
 
 
-def _shown(findings: Iterable[Finding]) -> Iterator[Finding]:
+def _shown(findings: Iterable[Finding], every_patch: bool) -> Iterator[Finding]:
     """Print each finding as it comes, since the later ones take a while."""
     for host, group in itertools.groupby(findings, key=lambda finding: finding.host):
         if host:
             print(f"\n{host}")
         for finding in group:
-            print(f"{finding.status:8} {finding.check}: {finding.detail}", flush=True)
+            is_patch = finding.check.startswith("patch ")
+            if every_patch or finding.status != "ok" or not is_patch:
+                where = f" ({finding.data['group']}, on {finding.data['target']})" if is_patch else ""
+                print(f"{finding.status:8} {finding.check}{where}: {finding.detail}", flush=True)
             if finding.remedy:
                 print(f"{'':8} -> {finding.remedy}", flush=True)
             yield finding

@@ -7,7 +7,7 @@ import statistics
 import threading
 import time
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -103,12 +103,12 @@ class Meter:
 _meters: "weakref.WeakKeyDictionary[Any, Meter | None]" = weakref.WeakKeyDictionary()
 
 
-def count_step(stepper: Any, every: int | None = None) -> None:
+def count_step(stepper: Any) -> None:
     """Call after each step of `stepper`, which is an engine or an optimizer."""
     if not dist.is_initialized() or dist.get_rank() != 0 or dist.get_world_size() == 1:
         return
     if stepper not in _meters:
-        _meters[stepper] = Meter(every)
+        _meters[stepper] = Meter()
     if (meter := _meters[stepper]) and (message := meter.step(_read())):
         notice_once(message, key="slow link", rank=0)
 
@@ -118,21 +118,17 @@ def ignore(optimizer: Any) -> None:
     _meters[optimizer] = None
 
 
-@contextlib.contextmanager
-def in_rounds(optimizer: Any, every: int) -> Iterator[None]:
-    _meters[optimizer] = Meter(every)
-    try:
-        yield
-    finally:
-        del _meters[optimizer]
+def count_rounds(stepper: Any, every: int) -> Callable[[], object]:
+    """For a stepper that communicates once in `every` steps, until the returned function is called."""
+    _meters[stepper] = Meter(every)
+    return functools.partial(_meters.pop, stepper)
 
 
-@functools.cache
-def watch_optimizers() -> None:
+def watching_optimizers() -> contextlib.AbstractContextManager[object]:
     from torch.optim.optimizer import register_optimizer_step_post_hook
 
     def after_step(optimizer: Any, *_: Any) -> None:
         if not torch.compiler.is_compiling():
             count_step(optimizer)
 
-    register_optimizer_step_post_hook(after_step)
+    return register_optimizer_step_post_hook(after_step)

@@ -1,15 +1,14 @@
 """The channel of each process group, from its first use to the end of the group or the process."""
 
-import atexit
-import os
 import sys
 
 import torch
 import torch.distributed as dist
 
-from ds_mps import settings, versions
+from ds_mps import settings
 from ds_mps.comm.channel import Channel
 from ds_mps.log import notice_once
+from ds_mps.patching import versions
 from ds_mps.transfer.host_view import zero_copy_works
 
 _channels: dict[dist.ProcessGroup, Channel] = {}
@@ -49,7 +48,7 @@ def close(group: dist.ProcessGroup | None = None, seconds: float | None = None) 
 def announce() -> None:
     """Say once, on rank 0, that a job runs through ds_mps. This opens the device."""
     settings.check()
-    versions.notice_untested()
+    versions.report_untested()
     rank, ranks = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
     notice_once(
         f"active on mps:0 ({torch.backends.mps.get_name()}), {ranks} rank{'s' * (ranks > 1)}, "
@@ -59,8 +58,7 @@ def announce() -> None:
     )
 
 
-@atexit.register
-def _close_at_exit() -> None:
+def close_at_exit() -> None:
     close(seconds=_GRACE_SECONDS if hasattr(sys, "last_value") else None)
 
 
@@ -69,9 +67,6 @@ def _close_at_exit() -> None:
 _inherited: list[Channel] = []
 
 
-def _forget_in_child() -> None:
+def forget_in_child() -> None:
     _inherited.extend(_channels.values())
     _channels.clear()
-
-
-os.register_at_fork(after_in_child=_forget_in_child)

@@ -3,6 +3,5 @@
 `worker` is the algorithm. `loop` applies it to a PyTorch optimizer, and `engine` to a DeepSpeed engine.
 """
 
-from ds_mps.diloco.loop import DiLoCo
-
-__all__ = ["DiLoCo"]
+# The file that marks a checkpoint as DiLoCo's.
+INDEX = "diloco.json"

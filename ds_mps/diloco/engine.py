@@ -13,7 +13,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from ds_mps.diloco import consistency, files
+from ds_mps.comm import advice
+from ds_mps.diloco import consistency, files, patches
 from ds_mps.diloco.options import Options
 from ds_mps.diloco.worker import Worker
 from ds_mps.errors import ConfigError, PatchError
@@ -188,6 +189,7 @@ def _worker_class(engine_class: type) -> type:
 
 def become_worker(engine: Any) -> None:
     """Call this before the engine's `__init__`, and `start` after it."""
+    patches.start()
     kind: Any = type(engine)
     engine.__class__ = _worker_class(kind)
 
@@ -197,6 +199,7 @@ def start(engine: Any, options: Options) -> None:
     inner = engine.basic_optimizer
     engine.diloco = Worker(engine.module, [inner], options, _publisher(engine.optimizer, inner))
     engine.diloco.watch()
+    advice.count_rounds(engine, options.every)
     notice_once(
         f"DiLoCo: {engine.diloco.workers} worker{'s' * (engine.diloco.workers > 1)}, an outer step every "
         f"{options.every} steps, {options.wire} on the wire",

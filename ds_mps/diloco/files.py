@@ -7,11 +7,10 @@ from typing import Any
 
 import torch
 
+from ds_mps.diloco import INDEX
 from ds_mps.diloco.worker import VERSION, Worker
 from ds_mps.errors import DsMpsError
 from ds_mps.log import notice_once
-
-INDEX = "diloco.json"
 
 
 def _own(folder: Path, worker: Worker) -> Path:

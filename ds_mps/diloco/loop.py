@@ -14,25 +14,13 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from ds_mps.comm import advice
-from ds_mps.diloco import consistency, files
+from ds_mps.diloco import consistency, files, last_load, patches
+from ds_mps.diloco.last_load import unwrapped
 from ds_mps.diloco.options import Options
 from ds_mps.diloco.worker import Worker
 from ds_mps.errors import ConfigError
 
 _running: "weakref.WeakKeyDictionary[Any, DiLoCo]" = weakref.WeakKeyDictionary()
-# Scripts call Accelerate's load_state before they enter the block. The number is `_updates` at that time.
-_to_resume: "weakref.WeakKeyDictionary[Any, tuple[Path, int]]" = weakref.WeakKeyDictionary()
-
-
-def _unwrapped(optimizer: Any) -> Any:
-    """Accelerate's wrapper calls the optimizer inside only once the gradients are complete."""
-    while isinstance(getattr(optimizer, "optimizer", None), torch.optim.Optimizer):
-        optimizer = optimizer.optimizer
-    return optimizer
-
-
-def _updates(optimizer: Any) -> int:
-    return sum(parameter._version for group in optimizer.param_groups for parameter in group["params"])
 
 
 def _mark_updated(optimizer: Any, *_: Any) -> None:
@@ -92,7 +80,7 @@ class DiLoCo:
         wire: str = Options.wire,
     ) -> None:
         given = optimizer if isinstance(optimizer, Sequence) else [optimizer]
-        self._optimizers = [_unwrapped(each) for each in given]
+        self._optimizers = [unwrapped(each) for each in given]
         _refuse_unsupported(model, self._optimizers)
         self._replicators = [part for part in model.modules() if isinstance(part, DistributedDataParallel)]
         module = self._replicators[0].module if self._replicators[:1] == [model] else model
@@ -109,8 +97,8 @@ class DiLoCo:
                 "This process is one of several ranks, but has no process group, so it would train alone. "
                 "Call torch.distributed.init_process_group(), or make the Accelerator, before DiLoCo."
             )
-        folder, updates = _to_resume.pop(self._optimizers[0], (None, None))
-        if folder and updates == _updates(self._optimizers[0]):  # Otherwise training has moved on.
+        patches.start()
+        if folder := last_load.take(self._optimizers[0]):
             self._load(folder)
         if worker.workers > 1:
             # A resumed worker's own weights and buffers differ on purpose.
@@ -135,7 +123,7 @@ class DiLoCo:
                 stack.callback(_running.pop, optimizer)
                 stack.enter_context(optimizer.register_step_pre_hook(self._before_step))
                 stack.enter_context(optimizer.register_step_post_hook(self._after_step))
-                stack.enter_context(advice.in_rounds(optimizer, worker.options.every))
+                stack.callback(advice.count_rounds(optimizer, worker.options.every))
             self._cleanup = stack.pop_all()
         return self
 
@@ -184,7 +172,7 @@ class DiLoCo:
             self._worker.after_inner_step()
 
     def _note_other_optimizer(self, optimizer: Any, *_: Any) -> None:
-        if self._bystanders and _unwrapped(optimizer) not in self._optimizers:
+        if self._bystanders and unwrapped(optimizer) not in self._optimizers:
             _mark_updated(optimizer)
 
     def _refuse_other_optimizers(self) -> None:
@@ -199,7 +187,7 @@ class DiLoCo:
 @contextlib.contextmanager
 def counted_even_if_skipped(optimizer: Any) -> Iterator[None]:
     """A loss scaler skips a step on one rank only. It must count, or the ranks would miss each other."""
-    optimizer = _unwrapped(optimizer)
+    optimizer = unwrapped(optimizer)
     diloco = _running.get(optimizer)
     seen = diloco._steps_seen if diloco else None
     yield
@@ -210,17 +198,12 @@ def counted_even_if_skipped(optimizer: Any) -> Iterator[None]:
 
 def save_workers(folder: Path, optimizers: Sequence[Any]) -> None:
     """Add this worker's file to a checkpoint of `optimizers`."""
-    for diloco in {_running[each] for each in map(_unwrapped, optimizers) if each in _running}:
+    for diloco in {_running[each] for each in map(unwrapped, optimizers) if each in _running}:
         files.write(folder, diloco._worker, diloco.state_dict())
 
 
 def load_workers(folder: Path, optimizers: Sequence[Any]) -> None:
-    """Load this worker's file now, or when the block is entered."""
-    inner = [_unwrapped(optimizer) for optimizer in optimizers]
-    for optimizer in inner:
-        if optimizer not in _running:
-            if optimizer not in _to_resume:
-                optimizer.register_step_post_hook(_mark_updated)
-            _to_resume[optimizer] = folder, _updates(optimizer)
-    for diloco in {_running[optimizer] for optimizer in inner if optimizer in _running}:
+    """Load this worker's file now if it is inside a block. Otherwise `last_load` keeps the folder."""
+    for diloco in {_running[each] for each in map(unwrapped, optimizers) if each in _running}:
+        last_load.take(diloco._optimizers[0])
         diloco._load(folder)

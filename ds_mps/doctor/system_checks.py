@@ -21,7 +21,7 @@ from ds_mps.host import machine, macos
 from ds_mps.host.findings import Finding
 from ds_mps.launch import messages
 from ds_mps.launch.failure import describe_exit
-from ds_mps.versions import deepspeed_problem
+from ds_mps.patching.versions import SUPPORTED, too_old
 
 STEP_SECONDS = 180
 LONGEST_SECONDS = STEP_SECONDS * (len(torch_checks.STEPS) + 1)
@@ -41,8 +41,11 @@ def examine(env: Mapping[str, str]) -> Iterator[Finding]:
     yield Finding("chip", "ok", detail, data={"chip": chip, "memory_bytes": memory})
     versions = ", ".join(f"{name} {version}" for name, version in here.versions.items() if version)
     yield Finding("versions", "ok", versions, data=dict(here.versions))
-    if (deepspeed := here.versions["deepspeed"]) and (problem := deepspeed_problem(deepspeed)):
-        yield Finding("deepspeed release", "problem", *problem)
+    for library, supported in SUPPORTED.items():
+        if problem := too_old(library, here.versions[library]):
+            yield Finding(
+                f"{library} release", "problem" if supported.fault_of_older else "warning", *problem
+            )
     yield check_host_name(here.hostname)
     links = [each for each in here.interfaces if not each.is_loopback]
     detail = ", ".join(f"{each} at {each.address}" for each in links) or "none but loopback"

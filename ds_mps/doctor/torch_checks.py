@@ -1,8 +1,6 @@
 """The checks that need torch. `system_checks` runs them in a child, since any of them can crash or hang."""
 
 import dataclasses
-import importlib
-import importlib.util
 import os
 import platform
 import sys
@@ -10,10 +8,11 @@ from collections.abc import Callable, Iterator
 
 import psutil
 
-from ds_mps import patching, settings
-from ds_mps.errors import PatchError
+from ds_mps import settings
+from ds_mps.doctor import patch_checks
 from ds_mps.host.findings import Finding
 from ds_mps.launch import messages
+from ds_mps.patching import registry
 
 _GIB = 2**30
 _LEFT_FOR_MACOS = 8 * _GIB
@@ -53,7 +52,7 @@ def _memory() -> Iterator[Finding]:
 def _activation() -> Iterator[Finding]:
     import torch  # noqa: F401 (importing it is what should activate us)
 
-    if patching.PATCHES:
+    if registry.is_installed():
         yield Finding("activation", "ok", "`import torch` turns ds_mps on")
         return
     if settings.DISABLE.get():
@@ -101,42 +100,6 @@ def _kernels() -> Iterator[Finding]:
             yield Finding(f"kernel {name}", "problem", problem, REMEDIES["kernels"])
 
 
-def _patches() -> Iterator[Finding]:
-    import torch  # noqa: F401 (it declares the patches)
-
-    for library in ("deepspeed", "accelerate", "transformers"):
-        importlib.util.find_spec(library)  # Looking for a library is what declares its patches.
-    broken = set()
-    for patch in patching.PATCHES:
-        library = patch.module.partition(".")[0]
-        if library not in broken and importlib.util.find_spec(library):
-            try:
-                importlib.import_module(library)
-            except Exception as error:
-                broken.add(library)
-                detail = f"{library} cannot be imported: {_describe(error)}"
-                yield Finding(
-                    "patches", "problem", detail, f"pip install --force-reinstall --no-deps {library}"
-                )
-            else:
-                yield _patch(patch)
-
-
-def _patch(patch: patching.Patch) -> Finding:
-    name, remedy = f"patch {patch.name}", REMEDIES["patches"]
-    data = {"target": patch.target, "why": patch.why, "remove_when": patch.remove_when}
-    try:
-        importlib.import_module(patch.module)  # A patch waits until its module is imported.
-    except Exception as error:
-        detail = f"{patch.module}: {_describe(error)}"
-        return Finding(name, "problem" if patch.required else "warning", detail, remedy, data=data)
-    if patch.state == "target moved":
-        return Finding(name, "problem", f"{patch.target} has moved. {patch.why}", remedy, data=data)
-    if patch.state == "skipped":
-        return Finding(name, "warning", f"Skipped. {patch.why}", "Unset DS_MPS_SKIP_PATCHES.", data=data)
-    return Finding(name, "ok", patch.state, data=data)
-
-
 STEPS: dict[str, Callable[[], Iterator[Finding]]] = {
     "torch": _torch,
     "memory": _memory,
@@ -144,7 +107,7 @@ STEPS: dict[str, Callable[[], Iterator[Finding]]] = {
     "deepspeed": _deepspeed,
     "zero-copy": _zero_copy,
     "kernels": _kernels,
-    "patches": _patches,
+    "patches": patch_checks.examine,
 }
 # For a step that raises, crashes or hangs.
 REMEDIES = {
@@ -154,7 +117,7 @@ REMEDIES = {
     "deepspeed": "pip install --force-reinstall --no-deps deepspeed",
     "zero-copy": f"Set DS_MPS_ZERO_COPY=0 to copy instead. {_REPORT}",
     "kernels": f"Set DS_MPS_METAL=0 to use torch's own operators. {_REPORT}",
-    "patches": "Upgrade ds-mps, or install the versions listed in its README.",
+    "patches": "Upgrade ds-mps, or install the versions that docs/support.md lists.",
 }
 
 
@@ -168,8 +131,7 @@ def main() -> None:
         try:
             findings = list(STEPS[step]())
         except Exception as error:
-            remedy = REMEDIES["patches" if isinstance(error, PatchError) else step]
-            findings = [Finding(step, "problem", _describe(error), remedy)]
+            findings = [Finding(step, "problem", _describe(error), REMEDIES[step])]
         sys.stdout.buffer.write(
             messages.encode({"findings": [dataclasses.asdict(each) for each in findings]})
         )

@@ -1,6 +1,5 @@
 """The rank's side of the watchdog: start the child, and tell it how the rank ends."""
 
-import atexit
 import contextlib
 import json
 import os
@@ -19,6 +18,7 @@ from ds_mps.comm import activity
 from ds_mps.errors import DsMpsError
 from ds_mps.watchdog import board, mesh
 from ds_mps.watchdog.judge import START_SECONDS
+from ds_mps.watchdog.patches import WATCHDOG
 
 SHORTEST_LIMIT = 1.0
 # These often go to a whole process group. A rank may survive them, so its watchdog must.
@@ -111,10 +111,10 @@ def _spawn(plan: dict[str, Any], descriptors: list[int]) -> subprocess.Popen[byt
 
 
 def start(store: Any, rank: int, world_size: int) -> None:
-    """Watch the other ranks. All of them call this together."""
+    """Watch the other ranks. All of them call this together, and `at_exit` and `disown` when due."""
     global _running
     stop()
-    limit = settings.WATCHDOG_TIMEOUT.get()
+    limit = 0 if WATCHDOG.is_skipped else settings.WATCHDOG_TIMEOUT.get()
     if not limit:
         # Rank 0 waits for nobody in this case, and may have gone with the store already.
         with contextlib.suppress(RuntimeError):
@@ -122,6 +122,7 @@ def start(store: Any, rank: int, world_size: int) -> None:
         return
     limit = max(limit, SHORTEST_LIMIT)
     if links := mesh.connect(store, rank, world_size, limit, START_SECONDS):
+        WATCHDOG.start()
         _running = Watchdog(rank, links, limit)
 
 
@@ -137,6 +138,7 @@ def stop() -> None:
         return  # The child is about to end this process, and `exiting` must still know.
     watchdog, _running = _running, None
     watchdog.release()
+    WATCHDOG.stop()
     with contextlib.suppress(subprocess.TimeoutExpired):
         watchdog.child.wait(5)
 
@@ -160,8 +162,7 @@ def _uncaught_error() -> str:
     return f"{type(error).__name__}: {summary}" if summary else type(error).__name__
 
 
-@atexit.register
-def _at_exit() -> None:
+def at_exit() -> None:
     error = _uncaught_error()
     if exiting(error) and not error:
         for stream in (sys.stdout, sys.stderr):
@@ -170,13 +171,10 @@ def _at_exit() -> None:
         os._exit(1)
 
 
-def _disown() -> None:
+def disown() -> None:
     """A forked process, such as a DataLoader's worker, does not speak for the rank."""
     global _running
     if _running is not None:
         _running.release()
         _running.child.returncode = 0  # not ours to wait for
         _running = None
-
-
-os.register_at_fork(after_in_child=_disown)

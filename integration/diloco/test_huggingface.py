@@ -5,7 +5,7 @@ import torch
 import torch.distributed as dist
 from safetensors.torch import load_file
 
-from ds_mps.diloco import DiLoCo
+from ds_mps import DiLoCo
 from integration.diloco.simulation import EVERY, STEPS, assert_close, config, mean_of, simulate, weights
 from tests.support import tiny, training
 from tests.support.huggingface import fresh_accelerate

@@ -9,8 +9,8 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
+from ds_mps import DiLoCo
 from ds_mps.comm.activity import totals
-from ds_mps.diloco import DiLoCo
 from ds_mps.diloco.options import Options
 from ds_mps.errors import CollectiveError, ConfigError
 from integration.diloco.simulation import EVERY, STEPS, assert_close, config, simulate, weights

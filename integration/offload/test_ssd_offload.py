@@ -170,9 +170,9 @@ def test_files_that_a_finished_job_left_are_removed(ranks, tmp_path):
 
 def what_stays_in_memory(settings):
     """The share of the gradient buffer, and of the far ends of idle swap buffers, that still holds data."""
-    from ds_mps.hooks import deepspeed_ssd_memory
+    from ds_mps.offload.patches import ssd_memory
 
-    with mock.patch.object(deepspeed_ssd_memory, "_KEPT_BYTES", 0), engine_for(settings, Wide) as engine:
+    with mock.patch.object(ssd_memory, "_KEPT_BYTES", 0), engine_for(settings, Wide) as engine:
         zero = engine.optimizer
         engine.backward(engine(*training.micro_batches(0)[0]))
         infos = zero.optimizer_swapper.swap_params_info.values()

@@ -7,19 +7,18 @@ from tests.support import processes
 OURS = """
 from deepspeed.accelerator import get_accelerator
 from deepspeed.ops.op_builder import FusedAdamBuilder
-from ds_mps import patching
-import sys
+from ds_mps.patching.group import GROUPS
 assert type(get_accelerator()).__name__ == "MPSAccelerator"
 assert FusedAdamBuilder.__module__.startswith("ds_mps")
-due = [patch for patch in patching.PATCHES if patch.module in sys.modules]
-assert not [patch.name for patch in due if patch.state not in ("applied", "not needed")]
+assert GROUPS["deepspeed-checkpoints"].state == GROUPS["process-groups"].state == "applied"
+assert not [group.problem for group in GROUPS.values() if group.failure]
 """
 UNTOUCHED = """
 import sys, torch, deepspeed, accelerate
 from deepspeed.accelerator import get_accelerator
 assert not hasattr(torch.mps, "_initialized")
 assert "mps" not in torch.distributed.Backend.backend_capability["gloo"]
-assert not {"ds_mps.hooks", "ds_mps.patching", "ds_mps.comm"} & set(sys.modules)
+assert not {"ds_mps.compat", "ds_mps.patching", "ds_mps.comm"} & set(sys.modules)
 print("accelerator", type(get_accelerator()).__name__)
 """
 
@@ -48,7 +47,7 @@ def test_importing_torch_loads_little_and_opens_no_device():
     program = """
 import sys, torch
 heavy = ("deepspeed", "accelerate", "rich", "psutil", "ds_mps.comm", "ds_mps.transfer", "ds_mps.launch")
-assert "ds_mps.hooks" in sys.modules and not [name for name in sys.modules if name.startswith(heavy)]
+assert "ds_mps.compat" in sys.modules and not [name for name in sys.modules if name.startswith(heavy)]
 assert torch.backends.mps.is_available.cache_info().currsize == 0
 """
     assert processes.python(program).stdout == ""

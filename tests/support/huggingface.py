@@ -2,6 +2,8 @@ import contextlib
 import os
 from unittest import mock
 
+from ds_mps.patching import versions
+
 
 @contextlib.contextmanager
 def fresh_accelerate():
@@ -16,3 +18,7 @@ def fresh_accelerate():
         AcceleratorState._reset_state(reset_partial_state=True)
         GradientState._reset_state()
         unset_hf_deepspeed_config()
+
+
+def is_before_1_16():
+    return versions.is_among("accelerate", "<1.16")

@@ -3,6 +3,7 @@
 `wait_in(operation)` blocks as gloo does on macOS: no closed socket wakes it.
 """
 
+import atexit
 import contextlib
 import ctypes
 import os
@@ -139,6 +140,8 @@ def join():
 
 
 if __name__ == "__main__":
+    atexit.register(watchdog.at_exit)
+    os.register_at_fork(after_in_child=watchdog.disown)
     join()
     print("ready", flush=True)
     for line in sys.stdin:

@@ -11,7 +11,7 @@ import pytest
 import yaml
 from accelerate.commands import launch
 
-from ds_mps.hooks.accelerate_limits import is_before_1_16
+from tests.support.huggingface import is_before_1_16
 from tests.support.processes import free_port, run
 
 TWO_MACS = "--num_machines=2 --main_process_ip=127.0.0.1"

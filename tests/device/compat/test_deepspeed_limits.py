@@ -5,7 +5,6 @@ from deepspeed.inference.config import DeepSpeedInferenceConfig
 from deepspeed.runtime.config import DeepSpeedConfig
 
 from ds_mps.errors import ConfigError
-from ds_mps.hooks import deepspeed_limits
 
 CUDA_ONLY = {"train_batch_size": 1, "compile": {"deepcompile": True}, "hybrid_engine": {"enabled": True}}
 
@@ -25,8 +24,3 @@ def test_a_key_that_is_off_is_accepted(off):
 def test_a_dtype_given_by_name_is_refused_too():
     with pytest.raises(ConfigError, match=r'"dtype" is torch\.int8'):
         DeepSpeedInferenceConfig(dtype="int8")
-
-
-def test_nothing_is_refused_on_another_accelerator(monkeypatch):
-    monkeypatch.setattr(deepspeed_limits, "deepspeed_is_on_mps", lambda: False)
-    assert DeepSpeedConfig(CUDA_ONLY).compile_config.deepcompile

@@ -2,7 +2,8 @@ import pytest
 import torch
 from torch import nn
 
-from ds_mps.diloco import DiLoCo, files, loop
+from ds_mps import DiLoCo
+from ds_mps.diloco import files, loop
 from ds_mps.diloco.options import Options
 from ds_mps.diloco.worker import Worker
 from ds_mps.errors import ConfigError, DsMpsError

@@ -6,10 +6,10 @@ from importlib import metadata
 
 import pytest
 
-from ds_mps import patching
 from ds_mps.cli import main
 from ds_mps.doctor import system_checks, torch_checks
 from ds_mps.host import macos
+from ds_mps.patching import Group, registry
 from tests.support import processes
 
 
@@ -55,6 +55,8 @@ def test_a_healthy_machine():
         assert findings[check]["status"] == "ok"
     assert findings["patch launch_over_ssh"]["detail"] == "applied"
     assert findings["patch tolerant_hostfile"]["status"] == "warning"
+    assert findings["patch trl_refuses_activation_offload"]["detail"] == "applied"
+    assert {"target", "why", "remove_when"} <= set(findings["patch launch_over_ssh"]["data"])
 
 
 @pytest.mark.parametrize(
@@ -114,12 +116,24 @@ def test_failed_self_checks_are_problems(monkeypatch):
     assert view.status == "problem" and "the view was stale" in view.detail
 
 
-def test_a_patch_whose_target_has_moved(monkeypatch):
-    monkeypatch.setattr(patching, "PATCHES", [])
-    patching.patch("json:absent", why="A reason.", remove_when="Never.")(lambda original: None)
-    patching.install()
-    (finding,) = torch_checks.STEPS["patches"]()
-    assert (finding.status, finding.detail) == ("problem", "json:absent has moved. A reason.")
+def test_patches_take_one_line_and_one_more_for_each_that_failed(monkeypatch, capsys):
+    monkeypatch.setattr("ds_mps.patching.group.GROUPS", {})
+    moved, present = Group("moved", "a feature"), Group("present", "another")
+
+    @moved.patch("json:absent", why="A reason.", remove_when="Never.")
+    def wraps_what_is_gone(original): ...
+
+    @present.supply("json:dumps", why="A reason.", remove_when="Never.")
+    def supplies_what_is_there(): ...
+
+    monkeypatch.setattr(registry, "all_groups", lambda: [moved, present])
+    monkeypatch.setattr(system_checks, "examine", lambda env: torch_checks.STEPS["patches"]())
+    assert main(["doctor"]) == 1
+    output = capsys.readouterr().out
+    assert "patches: 1 of 2 fit" in output and "a feature: json:absent is gone" in output
+    assert "supplies_what_is_there" not in output
+    main(["doctor", "--patches"])
+    assert "supplies_what_is_there (present, on json:dumps): not needed" in capsys.readouterr().out
 
 
 def test_sudo_commands_are_printed_and_not_run(monkeypatch, capsys):

@@ -16,9 +16,8 @@ from accelerate.utils import (
 from torch.utils.data import DataLoader
 
 from ds_mps.errors import ConfigError, DsMpsError
-from ds_mps.hooks.accelerate_limits import is_before_1_16
 from tests.support import training
-from tests.support.huggingface import fresh_accelerate
+from tests.support.huggingface import fresh_accelerate, is_before_1_16
 
 
 @pytest.fixture(autouse=True)
@@ -62,15 +61,6 @@ def test_a_rank_forked_after_metal_started_is_refused():
         pytest.raises(DsMpsError, match="forked"),
     ):
         Accelerator()
-
-
-def test_deepspeed_on_another_device_is_refused():
-    os.environ["ACCELERATE_USE_DEEPSPEED"] = "true"
-    with (
-        mock.patch("ds_mps.hooks.deepspeed_startup.deepspeed_is_on_mps", return_value=False),
-        pytest.raises(ConfigError, match="DS_ACCELERATOR"),
-    ):
-        PartialState()
 
 
 @pytest.mark.parametrize(

@@ -8,10 +8,9 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from ds_mps.errors import ConfigError
-from ds_mps.hooks import accelerate_limits
-from tests.support.huggingface import fresh_accelerate
+from tests.support.huggingface import fresh_accelerate, is_before_1_16
 
-only_on_1_15 = pytest.mark.skipif(not accelerate_limits.is_before_1_16(), reason="needs Accelerate 1.15")
+only_on_1_15 = pytest.mark.skipif(not is_before_1_16(), reason="needs Accelerate 1.15")
 
 
 @fresh_accelerate()
@@ -80,7 +79,7 @@ def test_a_resumed_loader_gives_the_remaining_samples(ranks, dispatch, drop_last
 def test_fsdp2_asks_for_an_upgrade(monkeypatch):
     from accelerate import Accelerator, FullyShardedDataParallelPlugin
 
-    monkeypatch.setattr(accelerate_limits, "is_before_1_16", lambda: True)
+    monkeypatch.setattr("accelerate.__version__", "1.15.0")
     with pytest.raises(ConfigError, match=r"FSDP2 needs Accelerate 1\.16.*pip install"):
         Accelerator(fsdp_plugin=FullyShardedDataParallelPlugin(fsdp_version=2))
 

@@ -18,8 +18,8 @@ from ds_mps.host import loopback
     ],
 )
 def test_loopback_only_when_every_rank_is_here(monkeypatch, env, init_method, expected):
-    monkeypatch.setattr(loopback, "_set_by_us", False)
     monkeypatch.setattr("socket.if_nameindex", lambda: [(1, "lo0"), (2, "en0")])
     with mock.patch.dict(os.environ, env, clear=True):
-        loopback.use_loopback_if_local(init_method, -1)
-        assert os.environ.get("GLOO_SOCKET_IFNAME") == expected
+        with loopback.if_all_ranks_are_here(init_method, -1):
+            assert os.environ.get("GLOO_SOCKET_IFNAME") == expected
+        assert dict(os.environ) == env

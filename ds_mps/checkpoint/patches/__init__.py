@@ -1,0 +1,1 @@
+"""Puts each library's saves and loads through `ds_mps.checkpoint`."""

@@ -1,0 +1,1 @@
+"""What each library needs in order to work on mps, and what it must refuse there."""

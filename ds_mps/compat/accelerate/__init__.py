@@ -1,0 +1,1 @@
+"""What Accelerate needs on mps."""

@@ -1,0 +1,47 @@
+"""DistributedDataParallel on a GPU that the local ranks share."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from ds_mps.patching import Group, entry_points
+
+DEVICE = Group(
+    "ddp-device",
+    "DistributedDataParallel",
+    needed_by=entry_points.DDP,
+    when=lambda model: model.device_type == "mps",
+)
+BF16_HOOKS = Group("ddp-bf16-hooks", "DDP's bf16 communication hooks")  # Without it, torch refuses them.
+
+
+@DEVICE.patch(
+    "torch.nn.parallel.distributed:DistributedDataParallel.__init__",
+    why="Scripts pass device_ids=[local_rank], but every local rank is on mps:0.",
+    remove_when="DDP maps local ranks to the one mps device.",
+)
+def ddp_on_the_one_device(
+    original: Callable[..., None],
+    self: Any,
+    module: Any,
+    device_ids: Any = None,
+    output_device: Any = None,
+    *args: Any,
+    **kwargs: Any,
+) -> None:
+    if device_ids and len(device_ids) == 1 and any(parameter.is_mps for parameter in module.parameters()):
+        device_ids, output_device = [0], 0
+    original(self, module, device_ids, output_device, *args, **kwargs)
+
+
+@BF16_HOOKS.patch(
+    "torch.nn.parallel.distributed:DistributedDataParallel._check_comm_hook",
+    why="DDP allows its bf16 hooks only with NCCL or XCCL, although our collectives carry bf16.",
+    remove_when="DDP asks the backend whether it has bf16.",
+)
+def ddp_allows_bf16_hooks(original: Callable[..., None], model: Any, hook: Callable[..., Any]) -> None:
+    if model.device_type == "mps" and callable(hook):
+        # DDP knows those hooks by name. Its other checks read the signature, which this keeps.
+        hook = functools.wraps(hook)(functools.partial(hook))
+        hook.__name__ = "hook"
+    original(model, hook)

@@ -1,0 +1,1 @@
+"""What transformers needs on mps."""

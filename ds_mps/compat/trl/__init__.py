@@ -1,0 +1,1 @@
+"""What TRL needs on mps."""

@@ -1,0 +1,50 @@
+"""Where each optimizer was last loaded from. Scripts call Accelerate's `load_state` before DiLoCo starts."""
+
+import weakref
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from ds_mps.diloco import INDEX
+
+_SAMPLED_ELEMENTS = 256
+
+
+class _Load(NamedTuple):
+    folder: Path
+    versions: int
+    # Fused optimizers change weights without raising their versions, so a few of each are kept to compare.
+    samples: list[torch.Tensor]
+
+
+_loads: "weakref.WeakKeyDictionary[Any, _Load]" = weakref.WeakKeyDictionary()
+
+
+def unwrapped(optimizer: Any) -> Any:
+    """Accelerate's wrapper calls the optimizer inside only once the gradients are complete."""
+    while isinstance(getattr(optimizer, "optimizer", None), torch.optim.Optimizer):
+        optimizer = optimizer.optimizer
+    return optimizer
+
+
+def _as_of_now(folder: Path, optimizer: Any) -> _Load:
+    weights = [weight for group in optimizer.param_groups for weight in group["params"]]
+    sampled = weights if (folder / INDEX).is_file() else []
+    samples = [weight.detach().reshape(-1)[:_SAMPLED_ELEMENTS].clone() for weight in sampled]
+    return _Load(folder, sum(weight._version for weight in weights), samples)
+
+
+def note(folder: Path, optimizers: Sequence[Any]) -> None:
+    for optimizer in map(unwrapped, optimizers):
+        _loads[optimizer] = _as_of_now(folder, optimizer)
+
+
+def take(optimizer: Any) -> Path | None:
+    """The folder, once, and only if training has not moved on since."""
+    if (then := _loads.pop(optimizer, None)) is None:
+        return None
+    now = _as_of_now(then.folder, optimizer)
+    is_unchanged = then.versions == now.versions and all(map(torch.equal, then.samples, now.samples))
+    return then.folder if is_unchanged else None

@@ -1,0 +1,89 @@
+"""Accelerate's saves under DiLoCo: the merged model for use, and each worker's own state for resuming."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from ds_mps.checkpoint.companions import COMPANIONS
+from ds_mps.diloco import INDEX
+from ds_mps.patching import Group, entry_points
+
+_UNTIL = "Accelerate knows of training in which the ranks' weights differ."
+
+LAST_LOAD = Group("diloco-last-load", "resuming DiLoCo under Accelerate", any_device=True)
+WORKERS = Group(
+    "diloco-accelerate",
+    "DiLoCo under Accelerate",
+    needed_by=entry_points.ACCELERATOR,
+    any_device=True,
+    on_demand=True,
+)
+
+# Left beside a later save made without DiLoCo, the index would resume the workers' older weights.
+COMPANIONS.setdefault("optimizer.bin", []).append(INDEX)
+
+
+@WORKERS.patch(
+    "accelerate.accelerator:Accelerator.get_state_dict",
+    why="It takes one rank's weights for the model, as do save_model and Trainer through it.",
+    remove_when=_UNTIL,
+)
+def get_merged_state_dict(
+    original: Callable[..., Any], accelerator: Any, model: Any, *args: Any, **kwargs: Any
+) -> Any:
+    from ds_mps.diloco.saving import merged_state_dict
+
+    return merged_state_dict(model, lambda: original(accelerator, model, *args, **kwargs))
+
+
+@WORKERS.patch(
+    "accelerate.checkpointing:save_accelerator_state",
+    why="Only the main process saves its weights and optimizer, and each DiLoCo worker has its own.",
+    remove_when=_UNTIL,
+    order=20,
+)
+def save_diloco_workers(
+    original: Callable[..., Any],
+    output_dir: Any,
+    model_states: Any,
+    optimizers: Any,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    from ds_mps.diloco.loop import save_workers
+
+    result = original(output_dir, model_states, optimizers, *args, **kwargs)
+    save_workers(Path(output_dir), optimizers)
+    return result
+
+
+@WORKERS.patch(
+    "accelerate.checkpointing:load_accelerator_state",
+    why="Every rank loads the main process's weights and optimizer, and each DiLoCo worker has its own.",
+    remove_when=_UNTIL,
+    order=20,
+)
+def load_diloco_workers(
+    original: Callable[..., Any], input_dir: Any, models: Any, optimizers: Any, *args: Any, **kwargs: Any
+) -> Any:
+    from ds_mps.diloco.loop import load_workers
+
+    result = original(input_dir, models, optimizers, *args, **kwargs)
+    load_workers(Path(input_dir), optimizers)
+    return result
+
+
+@LAST_LOAD.patch(
+    "accelerate.checkpointing:load_accelerator_state",
+    why="Scripts call load_state before DiLoCo starts, and each worker must then find its own file.",
+    remove_when=_UNTIL,
+    order=10,
+)
+def note_last_load(
+    original: Callable[..., Any], input_dir: Any, models: Any, optimizers: Any, *args: Any, **kwargs: Any
+) -> Any:
+    from ds_mps.diloco import last_load
+
+    result = original(input_dir, models, optimizers, *args, **kwargs)
+    last_load.note(Path(input_dir), optimizers)
+    return result

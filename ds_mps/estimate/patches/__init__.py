@@ -1,0 +1,1 @@
+"""Warns, when a job starts, of a model that cannot fit."""

@@ -1,0 +1,1 @@
+"""Turns the savings of `ds_mps.low_memory` on for unchanged scripts."""

@@ -1,0 +1,105 @@
+"""The releases of each library that ds_mps works with, and the one place that compares versions."""
+
+import sys
+from typing import NamedTuple
+
+from ds_mps.log import notice_once, warn_once
+
+
+class Supported(NamedTuple):
+    title: str
+    oldest: str
+    newest_tested: str
+    # Why an older release is refused. Without a known cause it only gets a warning.
+    fault_of_older: str = ""
+
+
+# pyproject.toml has the same floors, but pip only warns when a later install goes below one.
+SUPPORTED = {
+    "torch": Supported("torch", "2.13", "2.16"),
+    "deepspeed": Supported(
+        "DeepSpeed",
+        "0.20.3",
+        "0.20",
+        "Earlier releases can train wrongly with no error: 0.19.9 reuses old gradients under ZeRO-3 and "
+        "under CPU offload.",
+    ),
+    "accelerate": Supported("Accelerate", "1.15", "1.16"),
+    "transformers": Supported("transformers", "5.27", "5.27"),
+    "peft": Supported("PEFT", "0.22", "0.22"),
+    "trl": Supported("TRL", "1.20", "1.20"),
+}
+
+
+def installed(library: str) -> str | None:
+    """It works before the library is imported too. None for one that is absent, or a source checkout."""
+    if version := getattr(sys.modules.get(library), "__dict__", {}).get("__version__"):
+        return str(version)
+    from importlib import metadata
+
+    try:
+        return metadata.version(library)
+    except metadata.PackageNotFoundError:
+        return None
+
+
+def matches(version: str | None, releases: str) -> bool:
+    """A pre-release counts as its release, and an unknown version as newer than all."""
+    from packaging.specifiers import SpecifierSet
+    from packaging.version import InvalidVersion, Version
+
+    try:
+        release = Version(version or "").base_version
+    except InvalidVersion:
+        release = "9999"
+    return release in SpecifierSet(releases)
+
+
+def is_among(library: str, releases: str) -> bool:
+    """`releases` is written as for pip: "<1.16", or ">=2.13,<2.15"."""
+    return matches(installed(library), releases)
+
+
+def describe(library: str) -> str:
+    title = SUPPORTED[library].title if library in SUPPORTED else library
+    return f"{title} {installed(library) or 'as installed'}"
+
+
+def remedy(library: str) -> str:
+    """What to do about a release that a patch does not fit."""
+    if library not in SUPPORTED:
+        return "Upgrade ds-mps."
+    title, oldest, newest, _ = SUPPORTED[library]
+    return (
+        f"It was tested with {title} {oldest} to {newest}.x. Upgrade ds-mps, or run: "
+        f"pip install '{library}=={newest}.*'"
+    )
+
+
+def too_old(library: str, version: str | None) -> tuple[str, str] | None:
+    """What is wrong with this release, and what to do about it."""
+    title, oldest, _, fault = SUPPORTED[library]
+    if matches(version, f">={oldest}"):
+        return None
+    risk = fault or "Earlier releases are not tested with it, and may fail or train wrongly on mps."
+    return (
+        f"{title} {version} is installed, and ds_mps needs {oldest} or later. {risk}",
+        f"Upgrade with: pip install '{library}>={oldest}'",
+    )
+
+
+def report_untested() -> None:
+    """Say which of the imported libraries lie outside the table. Newer ones may well work."""
+    newer = []
+    for library, supported in SUPPORTED.items():
+        if library not in sys.modules or not (version := installed(library)):
+            continue
+        if problem := too_old(library, version):
+            if not supported.fault_of_older:  # That one is refused, and only if the job uses it.
+                warn_once(" ".join(problem))
+        elif matches(version, f">{supported.newest_tested},!={supported.newest_tested}.*"):
+            newer.append(f"{library} {version} (tested up to {supported.newest_tested})")
+    if newer:
+        notice_once(
+            f"Newer than ds_mps was tested with: {', '.join(newer)}. Check it with `ds-mps selftest`."
+        )

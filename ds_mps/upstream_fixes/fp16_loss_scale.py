@@ -1,0 +1,43 @@
+"""Without ZeRO, DeepSpeed unscales fp16 gradients that it never scaled. Seen in 0.20.3."""
+
+from collections.abc import Callable
+from typing import Any
+
+from ds_mps.patching import Group, entry_points
+
+_OPTIMIZER = "deepspeed.runtime.fp16.fused_optimizer:FP16_Optimizer"
+FIX = Group(
+    "fp16-loss-scale",
+    "fp16 without ZeRO",
+    needed_by=entry_points.DEEPSPEED_CONFIG,
+    when=lambda config: config.float16_config.enabled and not config.zero_enabled,
+)
+
+
+@FIX.patch(
+    "deepspeed.runtime.engine:DeepSpeedEngine.backward",
+    why="With fp16 and no ZeRO, gradients are divided by a loss scale that the loss was never multiplied by.",
+    remove_when="DeepSpeedEngine.backward scales the loss for FP16_Optimizer.",
+    uses=[
+        f"{_OPTIMIZER}.loss_scale_config",
+        f"{_OPTIMIZER}.external_loss_scale",
+        f"{_OPTIMIZER}.custom_loss_scaler",
+    ],
+)
+def scale_fp16_loss_without_zero(
+    original: Callable[..., Any],
+    engine: Any,
+    loss: Any,
+    retain_graph: bool = False,
+    scale_wrt_gas: bool = True,
+) -> Any:
+    optimizer = engine.optimizer
+    scaling = getattr(optimizer, "loss_scale_config", None)
+    if scaling and scaling.use_grad_scaling and loss.requires_grad:
+        scale = optimizer.external_loss_scale if optimizer.custom_loss_scaler else scaling.cur_scale
+        if scale_wrt_gas:
+            scale /= engine.gradient_accumulation_steps()
+        # The gradient is set, not multiplied, so this stays right on a DeepSpeed that scales by itself.
+        loss = loss.float().clone()
+        loss.register_hook(lambda gradient: gradient.new_full(gradient.shape, float(scale)))
+    return original(engine, loss, retain_graph=retain_graph, scale_wrt_gas=scale_wrt_gas)
