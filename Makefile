@@ -1,6 +1,8 @@
 # make demo     fine-tune distilgpt2 (ARGS="--resume" passes arguments to the example)
 # make quick    lint, types, the import contract and the tests that need no device
 # make test     lint, types, the import contract and the tests
+# make docs     rewrite docs/patches.md from the declarations
+# make check-patches   turn each patch group off in turn, and see its test fail (ARGS names groups)
 # make matrix   every test, the slow ones too; TORCH=2.16.0 picks another torch
 
 PYTHON ?= python3
@@ -15,7 +17,7 @@ ON_MPS := $(if $(filter Darwin,$(shell uname -s)),,$(BIN)/ds-mps emulate --)
 # Launching is mostly one process importing libraries, so a second test worker fills the idle core.
 WORKERS ?= -n 2 --dist loadfile
 
-.PHONY: demo quick test lint matrix
+.PHONY: demo quick test lint matrix check-patches docs
 
 demo: $(VENV)/.examples
 	DS_ACCELERATOR=mps $(ON_MPS) $(BIN)/deepspeed examples/train.py $(ARGS)
@@ -28,6 +30,12 @@ test: lint
 
 matrix: $(VENV)/.dev
 	$(ON_MPS) $(BIN)/pytest --write-support-table $(WORKERS) $(ARGS)
+
+check-patches: $(VENV)/.dev
+	$(ON_MPS) $(BIN)/python -m tests.tools.check_patches $(ARGS)
+
+docs: $(VENV)/.dev
+	$(BIN)/python -m tests.tools.patches_page
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

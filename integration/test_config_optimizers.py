@@ -74,6 +74,7 @@ def train_with_inductor_broken(settings):
         return offload.train(settings, STEPS)
 
 
+@pytest.mark.needs_patches("muon-uncompiled")
 @pytest.mark.parametrize("world", [1, 2])
 @pytest.mark.parametrize(("stage", "zero"), [(0, {}), (2, {}), (3, {}), (2, CPU_OFFLOAD)], ids=str)
 def test_muon_follows_the_textbook_with_inductor_broken(ranks, stage, zero, world):

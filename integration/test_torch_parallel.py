@@ -63,6 +63,7 @@ def ddp_training(variant):
     return losses, weights(model)
 
 
+@pytest.mark.needs_patches("ddp-device")
 @pytest.mark.parametrize("variant", ["plain", "cpu inputs", "unused", "no_sync", "fp16 hook"])
 def test_ddp(ranks, staging, variant):
     model_class = WithUnusedLayer if variant == "unused" else training.Classifier
@@ -153,6 +154,7 @@ def memory_freed_by_reshard():
     return gathered - torch.mps.current_allocated_memory()
 
 
+@pytest.mark.needs_patches("device-mesh", "fsdp2-copies")
 def test_fsdp2_frees_memory_on_reshard(ranks):
     assert all(freed >= 4_000_000 for freed in ranks(2).run(memory_freed_by_reshard))
 

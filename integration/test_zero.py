@@ -50,6 +50,7 @@ def reduce_scatter_into_own_slice():
     return x.tolist()
 
 
+@pytest.mark.needs_patches("deepspeed-collectives")
 def test_reduce_scatter_into_a_slice_of_its_input(ranks, staging):
     assert ranks(2).run(reduce_scatter_into_own_slice, env=staging) == [[3, 3, 1, 1], [2, 2, 3, 3]]
 

@@ -94,6 +94,7 @@ def test_sends_at_most_60_percent_and_keeps_the_documented_loss(ranks, world, hp
     assert (sent <= 0.6 * plain_bytes, gap < LOSS_GAP, skipped) == (True, True, 0)
 
 
+@pytest.mark.needs_patches("quantized-weights")
 def test_one_rank_trains(ranks):
     [(plain, _, _)], [(losses, _, _)] = (ranks(1).run(train, config(zero), 5) for zero in (UNQUANTIZED, {}))
     assert losses == pytest.approx(plain, rel=LOSS_GAP)
@@ -155,6 +156,7 @@ def reduce_bucket():
     return [partition.clone().cpu() for partition in partitions], totals.collectives - before
 
 
+@pytest.mark.needs_patches("quantized-gradients")
 def test_a_bucket_of_any_shapes_takes_two_collectives(ranks):
     (first, collectives), (second, _) = ranks(2).run(reduce_bucket)
     assert collectives == 2

@@ -70,6 +70,7 @@ def test_equals_the_simulation_and_sends_nothing_between_outer_steps(ranks, size
         assert [step for step, sent in enumerate(result["sent"]) if sent] == [2, 5]
 
 
+@pytest.mark.needs_patches("diloco-config")
 @pytest.mark.parametrize("options", [{}, {"outer_lr": 0.7, "outer_momentum": 0.9}], ids=["ours", "paper"])
 def test_the_defaults_equal_the_simulation(ranks, options):
     own, _ = simulate(steps=101, every=50, **options)

@@ -51,6 +51,7 @@ def train(output, resume=None, lora=False, **changes):
     return weights(trainer.model), losses
 
 
+@pytest.mark.needs_patches("diloco-trainer")
 def test_trainer_evaluates_saves_and_ends_with_the_merged_model_and_resumes_exactly(ranks, tmp_path):
     (final, losses), (other, _) = ranks(2).run(train, tmp_path, **PERIODIC)
     assert "own weights" not in ranks(2).last_output
@@ -83,6 +84,8 @@ def save_pretrained_between_outer_steps(folder, lora):
     model.save_pretrained(folder / "after", is_main_process=dist.get_rank() == 0)
 
 
+@pytest.mark.needs_patches("diloco-peft", case="True")
+@pytest.mark.needs_patches("diloco-transformers", case="False")
 @pytest.mark.parametrize("lora", [False, True])
 def test_save_pretrained_writes_the_merged_model(ranks, tmp_path, lora):
     ranks(2).run(save_pretrained_between_outer_steps, tmp_path, lora)
@@ -121,6 +124,7 @@ def accelerate_loop(folder, resume):
     return weights(accelerator.unwrap_model(model))
 
 
+@pytest.mark.needs_patches("diloco-last-load", "diloco-accelerate")
 def test_an_accelerate_loop_equals_the_simulation_and_resumes_exactly(ranks, tmp_path):
     final, _ = ranks(2).run(accelerate_loop, tmp_path, None)
     assert_close(final, simulate()[1])

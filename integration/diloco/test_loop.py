@@ -103,6 +103,7 @@ def with_loss_scaler():
     return weights(model)
 
 
+@pytest.mark.needs_patches("diloco-skipped-steps")
 def test_a_step_that_the_loss_scaler_skips_still_counts(ranks):
     for final in ranks(2).run(with_loss_scaler):
         assert_close(final, simulate(skipped=[(1, 2)])[1])

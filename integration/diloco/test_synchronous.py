@@ -81,6 +81,7 @@ def keep_rank_zero_waiting(kind):
                 optimizer.step()
 
 
+@pytest.mark.needs_patches("slow-link-advice")
 @pytest.mark.parametrize("kind", ["DeepSpeed", "DDP"])
 def test_rank_zero_says_once_that_communication_dominates(ranks, kind):
     ranks(2).run(keep_rank_zero_waiting, kind)

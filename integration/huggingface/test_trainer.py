@@ -106,6 +106,7 @@ def test_gradient_checkpointing_changes_nothing_under_dropout(ranks, saved, tmp_
     assert_same_weights(tmp_path / "with", tmp_path / "without")
 
 
+@pytest.mark.needs_patches("trainer-peak-memory")
 def test_memory_metrics_are_numbers(ranks, saved, tmp_path):
     for metrics, _ in ranks(2).run(train_after_a_spike, saved / "base", tmp_path):
         assert 0 < metrics["train_mem_gpu_peaked_delta"] < SPIKE_BYTES // 2

@@ -36,6 +36,7 @@ def quick_if(condition, *values):
     return pytest.param(*values, marks=() if condition else pytest.mark.slow)
 
 
+@pytest.mark.needs_patches("offload-copies")
 @pytest.mark.parametrize(
     ("name", "size", "stage"),
     [

@@ -85,6 +85,7 @@ def test_bfloat16_with_a_restart_is_exactly_an_unbroken_run_in_memory(ranks, tmp
         assert_same_training(result, expected, tolerance=0)
 
 
+@pytest.mark.needs_patches("ssd-resume")
 def test_going_back_to_a_checkpoint_restores_the_loss_scale_too(ranks, tmp_path):
     fp16 = {"enabled": True, "initial_scale_power": 4, "loss_scale_window": 1}
     settings = ssd_config(tmp_path / "ssd", fp16=fp16)
@@ -150,6 +151,7 @@ def error_of_starting(settings):
     return str(error.value)
 
 
+@pytest.mark.needs_patches("ssd-folders")
 @pytest.mark.parametrize("place", ["optimizer", "parameters"])
 def test_a_folder_that_another_job_uses_is_refused(ranks, tmp_path, place):
     from ds_mps.offload.swap_folder import lock_swap_folder
@@ -189,6 +191,7 @@ def what_stays_in_memory(settings):
         return [*shares, float(swapper.buffers.eq(1).float().mean())]
 
 
+@pytest.mark.needs_patches("ssd-memory", "ssd-gradients")
 def test_buffers_are_given_back_once_their_contents_are_on_the_ssd(ranks, tmp_path):
     [shares] = ranks(1).run(what_stays_in_memory, ssd_config(tmp_path, accumulation=1))
     assert max(shares) < 0.05  # Small tensors, and pages shared with a neighbour.

@@ -72,6 +72,7 @@ def test_asking_for_mps_without_a_device_points_to_the_emulator():
     assert result.returncode == 1 and "no mps device" in result.stdout and "ds-mps emulate" in result.stdout
 
 
+@pytest.mark.needs_patches("deepspeed-without-launcher")
 def test_one_of_several_ranks_never_trains_alone():
     env = {"WORLD_SIZE": 2, "RANK": 1}
     result = processes.python("import deepspeed; deepspeed.init_distributed()", env=env, check=False)

@@ -48,6 +48,7 @@ def test_an_unknown_name_gets_the_builder_that_refuses(name):
     assert get_builder(name) is NotImplementedBuilder
 
 
+@pytest.mark.needs_patches("ds-report")
 def test_ds_report_prints_a_true_table(capsys):
     env_report.main()
     report = capsys.readouterr().out

@@ -52,6 +52,7 @@ def plan(monkeypatch, tmp_path):
     return plan_for
 
 
+@pytest.mark.needs_patches("accelerate-launch")
 @pytest.mark.parametrize(
     ("flags", "config", "ranks_and_macs"),
     [
@@ -180,6 +181,7 @@ def test_a_name_that_others_cannot_use_is_refused(plan, lookup, reason):
         plan("--num_machines=2 --machine_rank=0 --main_process_ip=studio")
 
 
+@pytest.mark.needs_patches("accelerate-launch-module")
 def test_launcher_run_as_a_module_is_hooked_too(tmp_path):
     command = [sys.executable, "-m", "accelerate.commands.launch", "--mixed_precision=fp8", "train.py"]
     result = run(command, env={"HF_HOME": tmp_path}, check=False)
@@ -187,6 +189,7 @@ def test_launcher_run_as_a_module_is_hooked_too(tmp_path):
     assert result.stdout.splitlines()[-1].startswith("ds-mps: fp8 cannot work")
 
 
+@pytest.mark.needs_patches("accelerate-config")
 def test_accelerate_config_offers_deepspeed(monkeypatch):
     from accelerate.commands.config import cluster
 

@@ -19,9 +19,6 @@ print("timeout", group.options._timeout.seconds)
 """
 
 
-@pytest.mark.parametrize(
-    ("skipped", "outcome"), [("", "timeout 7"), ("gloo_on_ipv4", "Unable to find address")]
-)
-def test_gloo_is_given_the_interfaces_ipv4_address(skipped, outcome):
-    env = {"GLOO_SOCKET_IFNAME": "cable0", "DS_MPS_SKIP_PATCHES": skipped}
-    assert outcome in processes.python(SCRIPT, env=env, check=False).stdout
+@pytest.mark.needs_patches("gloo-ipv4")
+def test_gloo_is_given_the_interfaces_ipv4_address():
+    assert "timeout 7" in processes.python(SCRIPT, env={"GLOO_SOCKET_IFNAME": "cable0"}).stdout

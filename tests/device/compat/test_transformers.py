@@ -10,6 +10,7 @@ from tests.support import mac_rules, tiny
 from tests.support.huggingface import fresh_accelerate
 
 
+@pytest.mark.needs_patches("load-on-one-thread", "device-map")
 @pytest.mark.parametrize("device_map", ["mps", "mps:0", "auto", {"": 1}, {"": "mps:1"}], ids=str)
 def test_loads_straight_to_mps_on_one_thread(tmp_path, monkeypatch, device_map):
     from transformers import core_model_loading
@@ -42,6 +43,7 @@ def trainer(tmp_path):
         yield made
 
 
+@pytest.mark.needs_patches("trainer-random-state")
 def test_the_generator_is_restored(trainer, tmp_path):
     expected = torch.rand(4, device="mps")
     trainer._load_rng_state(tmp_path)

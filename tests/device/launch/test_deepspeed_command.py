@@ -37,6 +37,7 @@ def deepspeed(tmp_path, monkeypatch):
     return run
 
 
+@pytest.mark.needs_patches("deepspeed-hostfile", "deepspeed-over-ssh")
 @pytest.mark.parametrize(
     ("flags", "hosts"),
     [

@@ -2,6 +2,8 @@
 
 import sys
 
+import pytest
+
 from tests.support.processes import free_port
 from tests.support.puppets import started
 
@@ -24,9 +26,9 @@ def test_loss_of_rank_0_is_named_in_a_group_that_was_started_again(tmp_path):
     with torch_ranks(tmp_path) as ranks:
         first_watchdogs = [process.watchdog() for process in ranks]
         for process in ranks:
-            process.do("dist.destroy_process_group(); print('destroyed')")
+            process.do("dist.destroy_process_group(); print('destroyed', os._exit)")
         for process in ranks:
-            process.expect("destroyed")
+            process.expect("destroyed <built-in function _exit>")
         assert not any(child.is_running() for child in first_watchdogs)
         port = free_port()
         for process in ranks:
@@ -42,6 +44,7 @@ def test_loss_of_rank_0_is_named_in_a_group_that_was_started_again(tmp_path):
         assert "was killed" in line
 
 
+@pytest.mark.needs_patches("watchdog")
 def test_rank_that_ends_with_os_exit_0_is_not_missed(tmp_path):
     with torch_ranks(tmp_path) as (saver, finisher):
         finisher.do("os._exit(0)")

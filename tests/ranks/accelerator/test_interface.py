@@ -36,6 +36,7 @@ def test_every_method_of_the_base_class_was_considered():
     assert members - set(vars(ds_mps.MPSAccelerator)) == INHERITED_ON_PURPOSE & members
 
 
+@pytest.mark.needs_patches("deepspeed-accelerator")
 def test_deepspeed_bound_our_accelerator_and_builders():
     from deepspeed.ops.op_builder import FusedAdamBuilder
 
@@ -67,6 +68,7 @@ def test_deepspeeds_checkpointing_can_restore_random_state():
     assert accelerator.initial_seed() != 41
 
 
+@pytest.mark.needs_patches("record-stream")
 def test_streams_and_events():
     start, end = accelerator.Event(enable_timing=True), accelerator.Event(enable_timing=True)
     side = accelerator.Stream()

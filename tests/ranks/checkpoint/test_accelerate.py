@@ -77,6 +77,7 @@ def interrupt_third_save_state(root, numbered, stage, shared):
         return [step() for _ in range(4)]
 
 
+@pytest.mark.needs_patches("accelerate-checkpoints")
 @pytest.mark.parametrize(
     ("numbered", "stage", "shared"),
     [(False, 3, False), (True, 2, False), (True, None, False), (False, None, True)],
@@ -172,6 +173,7 @@ def resume_trainer_after_unfinished_save(root, stage):
     return straight, *trainer_job(folder, stage, resume=True)
 
 
+@pytest.mark.needs_patches("trainer-several-disks")
 @pytest.mark.parametrize("stage", [3, None], ids=["ZeRO-3", "DDP"])
 def test_trainer_resumes_from_the_newest_checkpoint_that_every_mac_has(ranks, tmp_path, stage):
     for straight, steps, resumed in ranks(2).run(
@@ -218,6 +220,7 @@ def interrupt_a_run_in_an_earlier_runs_folder(root, shared):
     return trainer_job(folder, None, resume=True)[0]
 
 
+@pytest.mark.needs_patches("trainer-checkpoints")
 @pytest.mark.parametrize("shared", [False, True], ids=["two Macs", "one Mac"])
 def test_trainer_does_not_resume_from_a_half_overwritten_checkpoint(ranks, tmp_path, shared):
     env = {} if shared else TWO_MACS

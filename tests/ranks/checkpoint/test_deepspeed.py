@@ -84,6 +84,7 @@ def interrupt_second_save(config, root, disk):
     return resume(config, disk(root), losses)
 
 
+@pytest.mark.needs_patches("deepspeed-checkpoints")
 @pytest.mark.parametrize("disk", [own_disk, shared_disk])
 def test_interrupted_save_leaves_the_last_one_under_that_tag(ranks, tmp_path, disk):
     for result in ranks(2).run(

@@ -212,6 +212,7 @@ def list_on_mps_and_tensor_on_the_cpu():
     assert [tensor[0].item() for tensor in (*mixed, own)] == [6, 5, 12 - 2 * rank]
 
 
+@pytest.mark.needs_patches("coalescing", case="coalesce")
 @pytest.mark.parametrize(
     "scenario",
     [

@@ -3,6 +3,7 @@
 import os
 import sys
 
+import pytest
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
@@ -64,6 +65,7 @@ def every_start():
         print("last sum", last.unique().tolist())
 
 
+@pytest.mark.needs_patches("torchrun-loopback", "process-groups", "shared-memory-limit")
 def test_every_way_of_starting_a_group():
     command = [sys.executable, "-c", TORCHRUN, "--standalone", "--nproc-per-node=2", __file__]
     env = {"PYTORCH_ENABLE_MPS_FALLBACK": "1", "DS_MPS_ZERO_COPY": "0", "GLOO_SOCKET_IFNAME": None}

@@ -36,6 +36,7 @@ def test_partial_state_heeds_the_cpu_flag():
     assert PartialState().device.type == "cpu"
 
 
+@pytest.mark.needs_patches("accelerate-ranks")
 @pytest.mark.parametrize("variable", ["WORLD_SIZE", "OMPI_COMM_WORLD_SIZE"])
 def test_a_rank_never_trains_alone(variable):
     os.environ[variable] = "2"
@@ -63,6 +64,7 @@ def test_a_rank_forked_after_metal_started_is_refused():
         Accelerator()
 
 
+@pytest.mark.needs_patches("accelerate-limits")
 @pytest.mark.parametrize(
     ("precision", "fsdp", "reason"),
     [
@@ -161,6 +163,7 @@ def compressed_gradient():
     return next(model.parameters()).grad.cpu()
 
 
+@pytest.mark.needs_patches("ddp-bf16-hooks")
 def test_gradients_can_travel_as_bf16(ranks):
     model = training.make_model()
     model(*training.global_batch(0)).backward()
@@ -198,5 +201,6 @@ def fsdp1_step():
     return accelerator.get_state_dict(model)
 
 
+@pytest.mark.needs_patches("fsdp1")
 def test_fsdp_version_1_matches_plain_pytorch(ranks):
     torch.testing.assert_close(dict(ranks(2).run(fsdp1_step)[0]), training.plain_training(steps=1)[1])

@@ -26,6 +26,7 @@ def assert_checkpointing_changes_nothing(call):
     torch.testing.assert_close(gradients_and_next_draw(call), expected, rtol=0, atol=0)
 
 
+@pytest.mark.needs_patches("checkpointed-dropout")
 @pytest.mark.parametrize("reentrant", [True, False])
 def test_torch(reentrant):
     assert_checkpointing_changes_nothing(functools.partial(checkpoint, use_reentrant=reentrant))
@@ -60,6 +61,7 @@ def gradients_under_fsdp2(recompute):
     return [parameter.grad.full_tensor().cpu() for parameter in model.parameters()]
 
 
+@pytest.mark.needs_patches("fsdp2-recomputed-dropout")
 @pytest.mark.fsdp2
 def test_accelerates_fsdp2(ranks):
     plain, recomputed = (ranks(2).run(gradients_under_fsdp2, recompute) for recompute in (False, True))

@@ -6,11 +6,13 @@ import torch
 from tests.support import processes, training
 
 
+@pytest.mark.needs_patches("device-choice")
 def test_torch_mps_answers_as_a_device_module():
     torch.mps.set_device(1)
     assert torch.mps.current_device() == 0 and torch.mps.is_initialized()
 
 
+@pytest.mark.needs_patches("storage-resize")
 def test_resizing_a_storage_keeps_what_fits():
     tensor = torch.arange(4, dtype=torch.uint8).to("mps")
     assert tensor.untyped_storage().resize_(9).nbytes() == 9 and tensor.tolist() == [0, 1, 2, 3]
@@ -26,6 +28,7 @@ def with_a_client_optimizer(precision):
     return training.train_steps(engine, range(4))
 
 
+@pytest.mark.needs_patches("fp16-loss-scale", "empty-first-step")
 @pytest.mark.parametrize("scale", [{"loss_scale": 128}, {"initial_scale_power": 8}])
 def test_fp16_without_zero_and_with_a_client_optimizer(ranks, scale):
     (losses,) = ranks(1).run(with_a_client_optimizer, {"fp16": {"enabled": True, **scale}})
@@ -33,6 +36,7 @@ def test_fp16_without_zero_and_with_a_client_optimizer(ranks, scale):
     torch.testing.assert_close(losses, training.plain_training(4)[0], rtol=0, atol=2**-10)
 
 
+@pytest.mark.needs_patches("zero-init-dynamo")
 @pytest.mark.slow
 def test_a_model_may_import_dynamo_inside_zero_init():
     processes.python("""

@@ -29,11 +29,13 @@ def draws_after_saving_and_after_loading(folder):
     return first, torch.rand(5, device="mps").tolist()
 
 
+@pytest.mark.needs_patches("accelerate-random-state")
 def test_each_rank_gets_its_own_generator_back(ranks, tmp_path):
     (first, again), (other, other_again) = ranks(2).run(draws_after_saving_and_after_loading, tmp_path)
     assert first == again != other == other_again
 
 
+@pytest.mark.needs_patches("clipping-turned-off")
 @fresh_accelerate()
 def test_gradient_clipping_can_be_turned_off():
     from accelerate import DeepSpeedPlugin
@@ -42,6 +44,7 @@ def test_gradient_clipping_can_be_turned_off():
     assert DeepSpeedPlugin().deepspeed_config["gradient_clipping"] == "auto"
 
 
+@pytest.mark.needs_patches("accelerate-default-config")
 def test_the_default_config_uses_the_gpu(tmp_path):
     from accelerate.utils import write_basic_config
 
@@ -67,6 +70,7 @@ def samples_after_the_first_batch(dispatch, drop_last):
     return [sample for batch in resumed for sample in accelerator.gather_for_metrics(batch).tolist()]
 
 
+@pytest.mark.needs_patches("resumed-loader")
 @pytest.mark.parametrize(
     ("dispatch", "drop_last", "expected"),
     [(False, False, [4, 5, 6, 7, 8, 9, 10]), (False, True, [4, 5, 6, 7]), (True, True, [5, 4, 7, 6])],
@@ -94,11 +98,13 @@ def prepare_meta_weights():
         Accelerator(fsdp_plugin=plugin).prepare(model, torch.optim.SGD(model.parameters()))
 
 
+@pytest.mark.needs_patches("fsdp-meta-weights")
 @only_on_1_15
 def test_fsdp1_refuses_an_optimizer_of_meta_weights(ranks):
     ranks(2).run(prepare_meta_weights)
 
 
+@pytest.mark.needs_patches("copy-tensor-to-devices")
 @only_on_1_15
 def test_copy_tensor_to_devices_asks_for_an_upgrade():
     from accelerate.utils import copy_tensor_to_devices
@@ -107,6 +113,7 @@ def test_copy_tensor_to_devices_asks_for_an_upgrade():
         copy_tensor_to_devices(torch.ones(2))
 
 
+@pytest.mark.needs_patches("disk-offload-buffers")
 @only_on_1_15
 def test_buffers_are_not_lost_on_the_way_to_disk(tmp_path):
     from accelerate import load_checkpoint_in_model
