@@ -27,7 +27,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        torch: ["2.13.0", "2.16.0"]
+        torch: ["newest", "2.13.0"]
     env:
       TORCH: ${{ matrix.torch }}
       VENV: .venv
@@ -39,5 +39,10 @@ jobs:
       - run: make lint
       # GitHub does not promise a GPU. This allocates on it for real, and fails the job if that does not work.
       - run: .venv/bin/ds-mps selftest
+      - run: .venv/bin/ds-mps bench --json > bench.json
+      - uses: actions/upload-artifact@v4
+        with:
+          name: bench-torch-${{ matrix.torch }}
+          path: bench.json
       # One test worker: two, each with its ranks, would not fit in the runner's 7 GB.
       - run: make test WORKERS=

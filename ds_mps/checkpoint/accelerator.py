@@ -19,7 +19,7 @@ def _place(accelerator: Any, folder: Any) -> tuple[disks.Team, Path] | None:
     if kind in ("FSDP", "MEGATRON_LM"):
         return None
     if accelerator.project_configuration.automatic_checkpoint_naming:
-        # Not in checkpoints/, where Accelerate takes every entry for a checkpoint.
+        # The unfinished save lies beside checkpoints/, since Accelerate would load any entry inside it.
         return (disks.Team(), Path(accelerator.project_dir)) if accelerator.project_dir else None
     # Without DeepSpeed, scripts often call save_state on the main process only.
     return (disks.Team(alone=kind != "DEEPSPEED"), Path(folder)) if folder else None

@@ -54,7 +54,7 @@ def save(engine: Any, destination: Path, tag: str, write: Callable[[str], Any]) 
 
 def prepare_load(engine: Any, folder: Path, tag: str | None, *, module_only: bool) -> None:
     """Finish an interrupted save, and refuse to let the ranks resume from different checkpoints."""
-    # DeepSpeed lets one rank load by itself. Keep that where no other disk can matter.
+    # DeepSpeed lets one rank load without the others. On one Mac that must not wait for them either.
     team = disks.Team(alone=disks.on_one_mac())
     transaction.recover(team, folder)
     if engine.load_universal_checkpoint():

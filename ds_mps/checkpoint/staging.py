@@ -14,7 +14,7 @@ from ds_mps.checkpoint.companions import COMPANIONS
 PREFIX = ".ds_mps-save-"
 LATEST = "latest"
 _LEADER = "keeper"  # The file keeps this name, so that saves interrupted under any release are found.
-_SECONDS_TO_SIGN = 600
+_SECONDS_TO_LOCK = 600
 
 
 def files_in(folder: Path) -> list[str]:
@@ -66,11 +66,11 @@ class Staging:
         self.folder.mkdir()
         return True
 
-    def sign(self, rank: int) -> None:
-        """Call with the lock held."""
+    def record_leader(self, rank: int) -> None:
+        """The leader is the one rank that acts for this disk. Call this with the lock held."""
         (self._root / _LEADER).write_text(str(rank))
 
-    def signer(self) -> int:
+    def leader(self) -> int:
         return int((self._root / _LEADER).read_text())
 
     @contextlib.contextmanager
@@ -133,9 +133,9 @@ class Staging:
 
     def discard_if_abandoned(self) -> None:
         with contextlib.suppress(FileNotFoundError):
-            # One that is not signed may have been created just now, by a process that has yet to lock it.
-            signed = (self._root / _LEADER).exists()
-            if signed or time.time() - self._root.stat().st_mtime > _SECONDS_TO_SIGN:
+            # A folder that names no leader may be seconds old, and its maker about to take the lock.
+            has_leader = (self._root / _LEADER).exists()
+            if has_leader or time.time() - self._root.stat().st_mtime > _SECONDS_TO_LOCK:
                 with self.lock(wait=False) as ours:
                     if ours and not self.is_complete:
                         self.discard()

@@ -37,7 +37,7 @@ def save(trainer: Any, folder: Path, write: Callable[[], None]) -> None:
 
     # Nothing is staged, since the folder is new. The transaction finds out who shares a disk.
     with transaction.saving(team, run_folder) as saving:
-        # Trainer takes a checkpoint for the best only if its folder exists. All ranks must agree on that.
+        # Trainer records a checkpoint as the best only if its folder exists, so every disk needs the folder.
         folder.mkdir(exist_ok=True)
         mark_unfinished(folder)
         team.barrier()

@@ -17,7 +17,7 @@ class Transaction:
 
     def __init__(self, team: disks.Team, destination: Path) -> None:
         self._team = team
-        # Names sort by age. os.urandom, since the script may have seeded `random`.
+        # The time makes names sort by age. The script may have seeded `random`, so the rest is os.urandom.
         self.save = team.gather(f"{time.time_ns():x}-{os.urandom(4).hex()}")[0]
         self._staging = Staging(destination, self.save)
         self.folder = self._staging.folder
@@ -27,9 +27,9 @@ class Transaction:
     def _find_leader(self) -> None:
         # Host names cannot tell who shares a disk: two Macs may mount one, and two ranks may use two.
         if self.is_leader:
-            self._staging.sign(self._team.rank)
+            self._staging.record_leader(self._team.rank)
         self._team.barrier()
-        self._leader = self._staging.signer()
+        self._leader = self._staging.leader()
 
     def share(
         self,
@@ -87,7 +87,7 @@ def recover(team: disks.Team, destination: Path) -> None:
         if staging.save not in marked:
             staging.mark_complete()
     finished = False
-    team.barrier()  # Finishing removes a disk's mark, so every disk must have its own first.
+    team.barrier()  # Finishing removes a disk's `complete` mark, which the others may need.
     for staging in unfinished:
         with staging.lock(wait=True) as ours:
             if ours:

@@ -21,7 +21,7 @@ class Call:
 
     def __init__(self, name: str, plans: list[Plan], me: int) -> None:
         self.name = name
-        self.timeout: timedelta | None = None  # Replaces the group's while the ranks meet.
+        self.timeout: timedelta | None = None  # If set, the wait for the headers has this limit.
         self.reads: list[Region] = []
         self.writes: list[Region] = []
         self.messages: list[tuple[Plan, torch.dtype, bytes]] = []

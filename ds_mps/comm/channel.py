@@ -46,7 +46,7 @@ class Channel:
     def __init__(self, backend: Any, me: int, global_ranks: list[int]) -> None:
         self.backend, self.me, self.ranks = backend, me, len(global_ranks)
         self.recorded: list[Handle] | None = None  # Set while a coalescing manager is open.
-        with torch.inference_mode(False):  # Its frames are written in either mode.
+        with torch.inference_mode(False):  # Buffers made in inference mode could not be written outside it.
             self.wire = Wire(backend, me, global_ranks)
         self._lock = threading.RLock()
         self._jobs: deque[tuple[QueuedCall, Handle]] = deque()

@@ -22,7 +22,7 @@ _FUNCTIONS: dict[str, tuple[Callable[..., Any], np.ufunc]] = {
     "BXOR": (torch.bitwise_xor, np.bitwise_xor),
 }
 _NO_TORCH_ARITHMETIC = (torch.uint16, torch.uint32, torch.uint64)
-# A kernel is told that the op is PREMUL_SUM, but not its factor; a hook leaves that here as `factor`.
+# A kernel is told that the op is PREMUL_SUM, but not its factor; a patch leaves that here as `factor`.
 premultiplier = threading.local()
 
 

@@ -179,10 +179,10 @@ class Wire:
             if not rounds:
                 break
             start, works, arrived, borrowed = rounds.popleft()
-            if copy_own and own and kept:  # While the sockets work.
+            if copy_own and own and kept:  # Copy this rank's own share while the messages travel.
                 size = chunk if start + chunk < longest else own[2]
                 _copy(_slice(own, start, size), _slice(kept, start, size), dtype)
-            # Sends too: the reduction may overwrite what they read.
+            # Wait for the sends as well, since the reduction may overwrite the memory that they read.
             for work in works:
                 work.wait()
             if reduction and arrived and own and kept:

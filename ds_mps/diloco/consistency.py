@@ -1,4 +1,4 @@
-"""Checks that the workers start alike, and that they meet for the same purpose."""
+"""Checks that the workers start alike, and that they communicate for the same purpose."""
 
 import hashlib
 import time
@@ -55,16 +55,16 @@ def broadcast_differing(tensors: Iterable[Tensor], device: torch.device) -> None
 def store_barrier(occasion: str, seconds: float) -> bool:
     """A barrier that a rank can leave. It goes through the store, so it disturbs no collective.
 
-    The key holds "meetings so far, ranks now waiting". The ranks that get True all get it.
+    The key holds "barriers passed, ranks now waiting". The ranks that get True all get it.
     """
     store, key = dist.distributed_c10d._get_default_store(), f"ds_mps/diloco/{occasion}"
 
     def swap(old: str, new: str) -> str:
         return store.compare_set(key, old, new).decode()
 
-    def replaced(old: str, meetings: int, waiting: int) -> bool:
-        # The writer's rank is part of the value, or another's equal change would pass for ours.
-        new = f"{meetings} {waiting} {dist.get_rank()}"
+    def replaced(old: str, passed: int, waiting: int) -> bool:
+        # Two ranks may write the same counts at once. The writer's rank tells each whether it won.
+        new = f"{passed} {waiting} {dist.get_rank()}"
         return swap(old, new) == new
 
     def read() -> tuple[str, int, int]:
@@ -72,15 +72,15 @@ def store_barrier(occasion: str, seconds: float) -> bool:
         return value, int(value.split()[0]), int(value.split()[1])
 
     while True:
-        value, meeting, waiting = read()
+        value, this_barrier, waiting = read()
         last = waiting + 1 == dist.get_world_size()
-        if replaced(value, meeting + last, 0 if last else waiting + 1):
+        if replaced(value, this_barrier + last, 0 if last else waiting + 1):
             break
     deadline = time.monotonic() + seconds
     while True:
-        value, meetings, waiting = read()
-        if meetings > meeting:
+        value, passed, waiting = read()
+        if passed > this_barrier:
             return True
-        if time.monotonic() > deadline and replaced(value, meetings, waiting - 1):
+        if time.monotonic() > deadline and replaced(value, passed, waiting - 1):
             return False
         time.sleep(_POLL_SECONDS)

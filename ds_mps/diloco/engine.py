@@ -69,7 +69,7 @@ def _publisher(wrapper: Any, inner: Any) -> Any:
             return functools.partial(_publish, wrapper, masters_name, copies_name)
     raise ConfigError(
         f"DiLoCo cannot find the master weights in DeepSpeed's {type(wrapper).__name__}. Use plain ZeRO 0, 1 "
-        "or 2, with a version of DeepSpeed that the README lists."
+        "or 2, with a version of DeepSpeed that docs/support.md lists."
     )
 
 
@@ -103,7 +103,7 @@ class _WorkerEngine(_Engine):
         """Without ZeRO, DeepSpeed would average them over all ranks."""
 
     def clip_fp32_gradients(self) -> None:
-        # DeepSpeed's averages the norm over all ranks.
+        # DeepSpeed's method would average the norm over all ranks, and a worker clips by its own.
         torch.nn.utils.clip_grad_norm_(self.module.parameters(), self.gradient_clipping())
 
     def _take_model_step(self, *args: Any, **kwargs: Any) -> None:
@@ -180,9 +180,9 @@ def _worker_class(engine_class: type) -> type:
         if not hasattr(engine_class, name):
             raise PatchError(
                 f"DiLoCo replaces DeepSpeedEngine.{name}, which this version of DeepSpeed lacks. "
-                "Upgrade ds-mps, or install a version listed in its README."
+                "Upgrade ds-mps, or install a version that docs/support.md lists."
             )
-        # Trainer looks at save_checkpoint's parameters.
+        # The override must show DeepSpeed's signature, since Trainer inspects that of save_checkpoint.
         vars(member)["__signature__"] = inspect.signature(getattr(engine_class, name))
     return type(engine_class.__name__, (_WorkerEngine, engine_class), {})
 

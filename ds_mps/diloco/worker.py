@@ -131,7 +131,7 @@ class Worker:
             raise ConfigError(f"{action} inside DiLoCo's merged() would be undone. Leave the block first.")
 
     def _note_starts(self) -> None:
-        # As late as this, so that weights loaded, or unfrozen, after the set-up count.
+        # A round's starting weights are copied only now, since scripts load or unfreeze some after set-up.
         for index, master in enumerate(self.masters()):
             if index not in self._starts and master.requires_grad:
                 self._starts[index] = master.detach().to(torch.float32, copy=True)
@@ -186,7 +186,7 @@ class Worker:
         # Workers run at their own pace, so the others may be behind by a multiple of this round's time.
         lag = 0 if self.has_warned else 2 * (time.monotonic() - self._round_began)
         seconds = min(PATIENCE_SECONDS + lag, PATIENCE_LIMIT_SECONDS)
-        with contextlib.suppress(dist.DistError):  # The store went with rank 0.
+        with contextlib.suppress(dist.DistError):  # Rank 0 has exited, and it held the store.
             if consistency.store_barrier(f"{self.rounds}/{self.steps}", seconds):
                 return self.merged()
         self.has_warned = True
@@ -288,7 +288,7 @@ class Worker:
         for index, saved in state["masters"].items():
             safe_copy_(masters[index], saved)
         for name, saved in state["buffers"].items():
-            if name in buffers and buffers[name].shape == saved.shape:  # Caches may have grown.
+            if name in buffers and buffers[name].shape == saved.shape:  # A cache's shape may differ.
                 safe_copy_(buffers[name], saved)
         self._publish()
         self.restart()

@@ -50,8 +50,8 @@ def send_quantized_gradients_together(
 
     from ds_mps.accelerator.gradient_exchange import average_partitions
 
-    # As in DeepSpeed, biases and norms keep their precision. With one device to a node, its first
-    # exchange, within the node, has nothing to do.
+    # As in DeepSpeed, biases and norms keep their precision. DeepSpeed also exchanges within each
+    # node first, which a Mac, with its one GPU, can leave out.
     matrices = [tensor.detach() for tensor in tensors if _is_matrix(tensor)]
     others = [tensor for tensor in tensors if not _is_matrix(tensor)]
     rank, world_size = comm.get_rank(), comm.get_world_size()

@@ -41,7 +41,7 @@ def ddp_on_the_one_device(
 )
 def ddp_allows_bf16_hooks(original: Callable[..., None], model: Any, hook: Callable[..., Any]) -> None:
     if model.device_type == "mps" and callable(hook):
-        # DDP knows those hooks by name. Its other checks read the signature, which this keeps.
+        # DDP spots the bf16 hooks by name, so it checks a renamed copy, which has the same signature.
         hook = functools.wraps(hook)(functools.partial(hook))
         hook.__name__ = "hook"
     original(model, hook)

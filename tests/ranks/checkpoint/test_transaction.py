@@ -92,7 +92,7 @@ def test_save_removes_what_a_killed_one_left_but_not_a_live_one(tmp_path):
     team = disks.Team(alone=True)
     killed, starting = Staging(tmp_path, "killed"), Staging(tmp_path, "starting")
     assert killed.create() and starting.create()
-    killed.sign(0)
+    killed.record_leader(0)
     with transaction.saving(team, tmp_path) as live:
         (live.folder / "other").write_text("kept")
         save(team, tmp_path, "new")
