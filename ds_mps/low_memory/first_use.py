@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ds_mps.kernels.kernel import sample_values
 from ds_mps.kernels.reasons import summary_of
 from ds_mps.low_memory.contexts import apart_from_the_step
 
@@ -38,7 +39,7 @@ def on_both(tensors: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
 def assert_same_with_gradients(
     result: Tensor, inputs: Sequence[Tensor], reference: Tensor, reference_inputs: Sequence[Tensor]
 ) -> None:
-    grad = torch.linspace(-1, 2, result.numel()).view(result.shape).to(result.dtype)
+    grad = sample_values(result.numel(), result.dtype, seed=99).view(result.shape)
     actual = [result, *torch.autograd.grad(result, inputs, grad.to("mps"))]
     expected = [reference, *torch.autograd.grad(reference, reference_inputs, grad.float())]
     # A few roundings in 16 bits; in fp32, a GPU's order of sums and its exp. A fault is far larger.

@@ -5,8 +5,6 @@ TorchScript and tensor subclasses need, other devices pay nothing, and `torch.co
 choice as eager mode.
 """
 
-import functools
-import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -34,22 +32,32 @@ class Call(NamedTuple):
 
 
 Route = Callable[[Call], Tensor | None]  # None declines the call.
-_mps_routes: list[Route] = []
+_routes: dict[str, list[Route]] = {}
+_libraries: list[torch.library.Library] = []  # A library's kernels go when it does.
 
 
-def intercept(device_type: str, routes: Sequence[Route]) -> torch.library.Library:
-    """It lasts as long as the library that is returned."""
+def add_route(device_type: str, route: Route, *, first: bool = False) -> None:
+    if device_type not in _routes:
+        _routes[device_type] = _intercept(device_type)
+    _routes[device_type].insert(0 if first else len(_routes[device_type]), route)
+
+
+def remove_route(device_type: str, route: Route) -> None:
+    _routes[device_type].remove(route)
+
+
+def _intercept(device_type: str) -> list[Route]:
+    """Once for a device: under a dispatch mode, torch finds only the newest Python kernel of each key."""
     backend = torch._C._dispatch_key_for_device(device_type)
     # Inference mode skips the autograd key. torch allows no kernel for this operator on the Meta key.
     keys = [f"Autograd{backend}"] if device_type == "meta" else [f"Autograd{backend}", backend]
     # Both are fetched first, since registering for one key changes what the other resolves to.
     originals = {key: torch.library.get_kernel(_OPERATOR, key) for key in keys}
-    library = torch.library.Library("aten", "IMPL")
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # About overriding a kernel, which we go on calling.
-        for key, original in originals.items():
-            library.impl(_OPERATOR, _kernel(routes, original), key, with_keyset=True)
-    return library
+    routes: list[Route] = []
+    _libraries.append(torch.library.Library("aten", "IMPL"))
+    for key, original in originals.items():
+        _libraries[-1].impl(_OPERATOR, _kernel(routes, original), key, with_keyset=True)
+    return routes
 
 
 def _kernel(routes: Sequence[Route], original: Any) -> Callable[..., Tensor]:
@@ -62,13 +70,3 @@ def _kernel(routes: Sequence[Route], original: Any) -> Callable[..., Tensor]:
         return original.call_boxed(keys, *args, **kwargs)
 
     return kernel
-
-
-@functools.cache
-def _intercept_mps() -> torch.library.Library:
-    return intercept("mps", _mps_routes)
-
-
-def add_mps_route(route: Route, *, first: bool = False) -> None:
-    _intercept_mps()
-    _mps_routes.insert(0 if first else len(_mps_routes), route)

@@ -10,12 +10,17 @@ from torch import Tensor
 from ds_mps.low_memory.attention import fused, tiles
 from ds_mps.low_memory.contexts import device_random_state, random_state, without_autocast
 
+_CACHE_TAG = "+ds_mps.tiled_attention"
+
 
 def attend(
     query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, options: tiles.Options, use_fused: bool
 ) -> Tensor:
     # A compiler would unroll hundreds of tiles, and could keep them all for the backward pass.
     if torch.compiler.is_compiling() or torch._guards.TracingContext.try_get():
+        # Compiled graphs are cached on disk by their Python code, which is the same with tiles and without.
+        if _CACHE_TAG not in torch.compiler.config.cache_key_tag:
+            torch.compiler.config.cache_key_tag += _CACHE_TAG
         operator = _opaque_with_dropout if options.dropout_p else _opaque
         return operator(query, key, value, mask, *options, use_fused)[0]
     return _Eager.apply(query, key, value, mask, *options, use_fused)[0]

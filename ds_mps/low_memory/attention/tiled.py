@@ -16,7 +16,7 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 
 from ds_mps.low_memory.attention import fused, operators, tiles
-from ds_mps.low_memory.attention.dispatch import Call, intercept
+from ds_mps.low_memory.attention.dispatch import Call, add_route, remove_route
 
 MIN_BYTES = 128 * 2**20  # of fp32 scores
 TILE_BYTES = 32 * 2**20
@@ -34,24 +34,33 @@ def tiled_attention(call: Call, *, tile_bytes: int | None = None, use_fused: boo
 @contextlib.contextmanager
 def tiled_attention_on(device_type: str) -> Iterator[None]:
     """Tile the large calls on this kind of device. Keep it open until a checkpointed backward has run."""
-    library = intercept(device_type, [lambda call: tiled_attention(call) if gains(call) else None])
+    add_route(device_type, _unchecked_route, first=True)
     try:
         yield
     finally:
-        library._destroy()
+        remove_route(device_type, _unchecked_route)
+
+
+def _unchecked_route(call: Call) -> Tensor | None:
+    return tiled_attention(call, use_fused=fused.serves(call)) if gains(call) else None
 
 
 def gains(call: Call) -> bool:
     """Whether the call can be tiled, and would take much more memory in torch's hands."""
-    if call.query.dim() != 4 or call.key.dim() != 4 or score_bytes(call) < MIN_BYTES or not is_covered(call):
+    if torch.compiler.is_exporting() or not _is_large(call) or not is_covered(call):
         return False
     if call.needs_gradient or not fused.serves(call):
         return True
     return fused.rows_at_once(call.query, call.attn_mask, TILE_BYTES) < call.query.shape[-2]
 
 
-def score_bytes(call: Call) -> int:
-    return 4 * math.prod(call.query.shape[:-1]) * call.key.shape[-2]
+def _is_large(call: Call) -> bool:
+    score_bytes = 4 * math.prod(call.query.shape[:-1]) * math.prod(call.key.shape[-2:-1])
+    if isinstance(score_bytes, int):
+        return score_bytes >= MIN_BYTES
+    from torch.fx.experimental.symbolic_shapes import guard_or_false
+
+    return guard_or_false(score_bytes >= MIN_BYTES)  # While compiling, a length may depend on data.
 
 
 def is_covered(call: Call) -> bool:
@@ -60,7 +69,7 @@ def is_covered(call: Call) -> bool:
     tensors = [x for x in (query, key, value, mask) if x is not None]
     if any(type(x) not in _PLAIN_TYPES or x.device != query.device or not x.numel() for x in tensors):
         return False
-    if torch._C._are_functorch_transforms_active() or torch.compiler.is_exporting():
+    if torch._C._are_functorch_transforms_active():
         return False
     if query.dtype not in _DTYPES or any(x.dim() != 4 or x.dtype != query.dtype for x in (query, key, value)):
         return False
