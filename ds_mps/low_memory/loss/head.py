@@ -23,8 +23,8 @@ from ds_mps.low_memory.loss.logits import Projection, lazy_logits
 
 MIN_BYTES = 128 * 2**20  # of fp32 logits
 _DTYPES = (torch.float32, torch.float16, torch.bfloat16)
-# Their hooks pass a module's output on without reading it.
-_SHARDING_LIBRARIES = ("deepspeed.runtime.zero.", "torch.distributed.fsdp.")
+# Their hooks pass a module's output on without reading it. ZeRO-3 wraps one of its own for nvtx.
+_SHARDING_LIBRARIES = ("deepspeed.runtime.zero.", "deepspeed.utils.nvtx", "torch.distributed.fsdp.")
 Approval = Callable[[torch.dtype], bool]
 
 

@@ -147,6 +147,8 @@ def _deferred(func: Any, logits: LazyLogits, *args: Any, **kwargs: Any) -> LazyL
         return LazyLogits(contents, logits.shape, logits.dtype)
     if contents.values is not None:  # They may have been changed in place since.
         return None
+    if func is aten.clone.default:  # DDP does this to a model's outputs.
+        return LazyLogits(dataclasses.replace(contents), logits.shape, logits.dtype)
     if func in _RESHAPES:
         shape = torch._prims_common.infer_size(args[0], logits.numel())
         return LazyLogits(contents, shape, logits.dtype) if shape[-1:] == logits.shape[-1:] else None

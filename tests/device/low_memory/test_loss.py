@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch._subclasses import FakeTensorMode
 
-from ds_mps.low_memory.loss import chunks, logits
+from ds_mps.low_memory.loss import chunks, logits, on_mps
 from ds_mps.low_memory.loss.chunks import Step, chunked_cross_entropy
 from ds_mps.low_memory.loss.head import chunked_loss
 from tests.support.low_memory import WORDS, language_model, padded_batch, peak_bytes, small_limits, spy_on
@@ -260,3 +260,19 @@ def test_it_can_be_traced_on_other_devices(device, whole_logits):
     assert isinstance(outputs.logits, logits.LazyLogits)
     assert not whole_logits.called
     assert model.lm_head.weight.grad.shape == (WORDS, 16)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+def test_the_first_use_check_passes(dtype):
+    assert on_mps.problem(dtype) is None
+
+
+def test_after_a_failed_check_the_models_own_loss_is_used(request, monkeypatch, warnings_given):
+    right = chunks._grad_of_projection
+    monkeypatch.setattr(chunks, "_grad_of_projection", lambda *args: right(*args) * 1.01)
+    on_mps.problem.cache_clear()
+    request.addfinalizer(on_mps.problem.cache_clear)
+    model = language_model().to("mps")
+    with chunked_loss(model, on_mps.approve):
+        assert type(model(**padded_batch("mps")).logits) is torch.Tensor
+    assert len(warnings_given()) == 1 and "chunked loss failed its check" in warnings_given()[0]
