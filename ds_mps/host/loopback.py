@@ -9,14 +9,25 @@ from urllib.parse import urlparse
 
 from ds_mps.host.local_ranks import stated_local_rank_count
 
+ADDRESS = "127.0.0.1"
 _VARIABLE = "GLOO_SOCKET_IFNAME"
 
 
-def _is_loopback(host: str) -> bool:
+def address_of(host: str) -> str | None:
+    """The loopback address that `host` stands for, if it does. No name is looked up."""
     try:
-        return ipaddress.ip_address(host).is_loopback
+        return host if ipaddress.ip_address(host).is_loopback else None
     except ValueError:
-        return host == "localhost"
+        return ADDRESS if host == "localhost" else None
+
+
+def carries_gloo() -> bool:
+    """If so, no rank can be on another Mac."""
+    return os.environ.get(_VARIABLE) in ("lo", "lo0")
+
+
+def another_interface_is_named() -> bool:
+    return _VARIABLE in os.environ and not carries_gloo()
 
 
 @contextlib.contextmanager
@@ -27,7 +38,7 @@ def if_all_ranks_are_here(init_method: str | None, world_size: int) -> Iterator[
     ranks = str(world_size) if world_size > 0 else os.environ.get("WORLD_SIZE")
     here = stated_local_rank_count()
     # The master's address is the weaker sign: the first of several Macs may call itself localhost.
-    is_local = ranks == str(here) if here and ranks else ranks == "1" or _is_loopback(master)
+    is_local = ranks == str(here) if here and ranks else ranks == "1" or bool(address_of(master))
     if not is_local or _VARIABLE in os.environ:
         yield
         return

@@ -1,7 +1,10 @@
-"""Finds a port for torch's store, which listens on every address of the first host."""
+"""Ports for torch's store, which on the first of several Macs listens on every address."""
 
 import errno
+import os
 import socket
+
+import psutil
 
 from ds_mps.host import machine
 
@@ -32,3 +35,18 @@ def choose() -> int:
     while not is_free(port := _bind(socket.AF_INET, "", 0)):
         pass
     return port
+
+
+def listen(address: str, port: int) -> socket.socket:
+    """Port 0 means any free one."""
+    # macOS would let us bind beside a store that listens on every address, and take its clients.
+    if port and not is_free(port):
+        raise OSError(errno.EADDRINUSE, os.strerror(errno.EADDRINUSE))
+    family = socket.AF_INET6 if ":" in address else socket.AF_INET
+    return socket.create_server((address, port), family=family, backlog=socket.SOMAXCONN)
+
+
+def is_ours(port: int) -> bool:
+    """Whether this process listens on `port`."""
+    sockets = psutil.Process().net_connections("tcp")
+    return any(each.status == psutil.CONN_LISTEN and each.laddr.port == port for each in sockets)

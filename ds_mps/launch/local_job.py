@@ -15,6 +15,7 @@ import torch.distributed as dist
 
 import ds_mps
 from ds_mps.errors import DsMpsError
+from ds_mps.host import loopback, ports
 
 T = TypeVar("T")
 
@@ -27,7 +28,7 @@ def _rank_main(
         ds_mps.activate()
         rank, ranks = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
         torch.set_num_threads(max(1, (psutil.cpu_count(logical=False) or 1) // ranks))
-        store = dist.TCPStore("127.0.0.1", port, timeout=timedelta(seconds=seconds))
+        store = dist.TCPStore(loopback.ADDRESS, port, timeout=timedelta(seconds=seconds))
         dist.init_process_group(store=store, rank=rank, world_size=ranks, timeout=timedelta(seconds=seconds))
         result = function(*args)
         dist.destroy_process_group()
@@ -39,14 +40,14 @@ def _rank_main(
 def run_on_ranks(ranks: int, function: Callable[..., T], *args: Any, seconds: float) -> list[T]:
     """The results by rank. Processes are spawned, since mps does not survive a fork."""
     context = multiprocessing.get_context("spawn")
-    store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+    store = _store_on_loopback()
     pending: dict[Any, int] = {}
     processes = []
     saved = dict(os.environ)
     try:
         for rank in range(ranks):
             # In the environment from the start, because `import torch` divides memory among local ranks.
-            os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), MASTER_ADDR="127.0.0.1")
+            os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), MASTER_ADDR=loopback.ADDRESS)
             os.environ.update(WORLD_SIZE=str(ranks), LOCAL_WORLD_SIZE=str(ranks), MASTER_PORT=str(store.port))
             reader, writer = context.Pipe(duplex=False)
             processes.append(
@@ -65,6 +66,13 @@ def run_on_ranks(ranks: int, function: Callable[..., T], *args: Any, seconds: fl
         for process in processes:
             process.kill()
             process.join()
+
+
+def _store_on_loopback() -> dist.TCPStore:
+    """Unless it is handed a socket, torch's store listens on every interface."""
+    listener = ports.listen(loopback.ADDRESS, 0)
+    address, port = listener.getsockname()
+    return dist.TCPStore(address, port, is_master=True, master_listen_fd=listener.detach())
 
 
 def _collect(pending: dict[Any, int], seconds: float) -> list[Any]:

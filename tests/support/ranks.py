@@ -27,7 +27,7 @@ def is_emulated():
 
 
 class Pool:
-    """Ranks started by the real `deepspeed` launcher, with the default group up."""
+    """Ranks started by the real `deepspeed` launcher, with the default group up and macOS's habits."""
 
     def __init__(self, size):
         self.size = size

@@ -1,5 +1,8 @@
 """One rank of a `Pool`: runs the functions it is sent, and checks each against a Mac's rules."""
 
+from tests.support import like_macos  # noqa: F401
+
+# isort: split
 import os
 import pickle
 import socket

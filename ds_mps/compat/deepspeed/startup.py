@@ -84,6 +84,6 @@ def _become_the_only_rank() -> None:
             f"This process is one of several ranks, but cannot join them without {', '.join(missing)}. "
             "Set them, or start the script with deepspeed, torchrun or accelerate launch."
         )
-    # Port 0 lets the system choose, so lone runs never collide.
+    # A lone rank's store needs no port. For whoever else reads the variable, 0 means any free one.
     for name, value in zip(_RANK_VARIABLES, ("0", "1", "127.0.0.1", "0", "0"), strict=True):
         os.environ.setdefault(name, value)

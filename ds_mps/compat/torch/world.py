@@ -14,7 +14,7 @@ import torch.distributed as dist
 
 from ds_mps.comm import advice, dispatch, groups
 from ds_mps.compat.deepspeed.advice import SLOW_LINK
-from ds_mps.host import loopback
+from ds_mps.host import loopback, open_files, spawning
 from ds_mps.watchdog import rank as watchdog
 
 _held = contextlib.ExitStack()
@@ -28,6 +28,8 @@ def adopt() -> None:
 @contextlib.contextmanager
 def starting(init_method: str | None, world_size: int) -> Iterator[None]:
     """Around torch's `init_process_group`. If that raises, nothing of ours is left behind."""
+    spawning.refuse_unguarded_script()
+    open_files.raise_limit()
     _release_if_ended()  # torch has private ways to end a group too.
     dispatch.register()
     with contextlib.ExitStack() as stack:
