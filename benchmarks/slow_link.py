@@ -11,14 +11,14 @@ from benchmarks import two_hosts
 from tests.support.processes import ROOT
 
 EVERY, ROWS = 50, 8
-STOCK, LONE = "ZeRO-2, DeepSpeed's defaults", "one rank"
+BASELINE, LONE = "`zero2.json`", "one rank"
 
 
 def _contenders() -> dict[str, dict[str, Any]]:
     ours = json.loads((ROOT / "configs/deepspeed/zero2.json").read_text())["zero_optimization"]
     return {
-        STOCK: {"zero_optimization": {"stage": 2}},
-        "`zero2.json`": {"zero_optimization": ours},
+        "ZeRO-2, DeepSpeed's defaults": {"zero_optimization": {"stage": 2}},
+        BASELINE: {"zero_optimization": ours},
         "`zero2.json`, gradients in bf16": {"zero_optimization": ours, "communication_data_type": "bf16"},
         "DiLoCo, every 50, int8": {
             "zero_optimization": ours,
@@ -69,7 +69,7 @@ def main() -> None:
         arguments = {"contenders": contenders, "rounds": rounds}
         return two_hosts.run("benchmarks.slow_link:measure", arguments, ranks=ranks, rate=rate)
 
-    lone = run({LONE: _contenders()["`zero2.json`"]}, 1, "1gbit")[LONE]
+    lone = run({LONE: _contenders()[BASELINE]}, 1, "1gbit")[LONE]
     rows = [["none", LONE, "0", "", "", f"{lone['seconds']:.2f}", "1.00"]]
     for rate, label in two_hosts.RATES.items():
         results = run(_contenders(), 2, rate)
@@ -78,7 +78,7 @@ def main() -> None:
             sizes = [
                 f"{sent / 1e6:.3g}",
                 f"{sent / result['model']:.3g}",
-                f"{results[STOCK]['bytes'] / sent:.3g}",
+                f"{results[BASELINE]['bytes'] / sent:.3g}",
             ]
             rows.append([label, name, *sizes, f"{seconds:.2f}", f"{seconds / lone['seconds']:.2f}"])
     print(

@@ -18,8 +18,8 @@ jobs:
       matrix:
         include:
           # Only torch is pinned, so a new environment has the newest of every other library.
-          - { name: newest releases, torch: newest, with: "" }
-          - { name: Accelerate 1.15, torch: 2.13.0, with: accelerate==1.15.0 }
+          - { name: newest releases, torch: newest, with: "", python: "3.13" }
+          - { name: Accelerate 1.15, torch: 2.13.0, with: accelerate==1.15.0, python: "3.10" }
     env:
       TORCH: ${{ matrix.torch }}
       WITH: ${{ matrix.with }}
@@ -28,6 +28,6 @@ jobs:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
         with:
-          python-version: "3.11"
+          python-version: ${{ matrix.python }}
       - name: Lint and test, as root for the network namespaces
         run: sudo --preserve-env=TORCH,WITH,PIP_EXTRA_INDEX_URL env "PATH=$PATH" bash .ci/run

@@ -129,6 +129,7 @@ def watching_optimizers() -> contextlib.AbstractContextManager[object]:
 
     def after_step(optimizer: Any, *_: Any) -> None:
         if not torch.compiler.is_compiling():
-            count_step(optimizer)
+            with contextlib.suppress(Exception):  # Advice must never stop a job.
+                count_step(optimizer)
 
     return register_optimizer_step_post_hook(after_step)

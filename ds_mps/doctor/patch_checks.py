@@ -4,7 +4,7 @@ import importlib
 import importlib.util
 from collections.abc import Iterator
 
-from ds_mps.host.findings import Finding
+from ds_mps.host.findings import Finding, Status
 from ds_mps.patching import Group, registry, versions
 from ds_mps.patching.patch import Patch
 
@@ -30,7 +30,8 @@ def examine() -> Iterator[Finding]:
     findings = [_finding(group, patch) for group in groups for patch in group.patches]
     if findings:
         fitting = sum(finding.status == "ok" for finding in findings)
-        yield Finding("patches", "ok", f"{fitting} of {len(findings)} fit the installed libraries")
+        status: Status = "ok" if fitting == len(findings) else "warning"
+        yield Finding("patches", status, f"{fitting} of {len(findings)} fit the installed libraries")
     yield from findings
 
 

@@ -15,6 +15,8 @@ class EntryPoint(NamedTuple):
 
 INIT_PROCESS_GROUP = EntryPoint("torch.distributed.distributed_c10d:init_process_group")
 DDP = EntryPoint("torch.nn.parallel:DistributedDataParallel.__init__", afterwards=True)
+FSDP1 = EntryPoint("torch.distributed.fsdp:FullyShardedDataParallel.__init__")
+FSDP2 = EntryPoint("torch.distributed.fsdp:fully_shard")
 DEEPSPEED_INITIALIZE = EntryPoint("deepspeed:initialize")
 DEEPSPEED_INFERENCE = EntryPoint("deepspeed:init_inference")
 DEEPSPEED_LAUNCHER = EntryPoint("deepspeed.launcher.runner:main")

@@ -108,6 +108,11 @@ class Group:
             return
         if self.is_skipped:
             self.state = "skipped"
+            if self.name not in settings.SKIP_PATCHES.get() and len(self.names) > 2:
+                warn_once(
+                    f"DS_MPS_SKIP_PATCHES names a part of the group {self.name}, and a group applies whole "
+                    f"or not at all. So all of {', '.join(sorted(self.names - {self.name}))} are left out."
+                )
         elif self.releases and not versions.is_among(self.library, self.releases):
             self.state = "not needed"
         else:
@@ -151,6 +156,10 @@ class Group:
     def problem(self) -> str:
         if isinstance(self.failure, DsMpsError):  # It has said what to do.
             return str(self.failure)
+        if self.library in versions.SUPPORTED and (
+            too_old := versions.too_old(self.library, versions.installed(self.library))
+        ):
+            return f"ds_mps cannot provide {self.feature} ({self.failure}). {' '.join(too_old)}"
         return (
             f"ds_mps cannot provide {self.feature}, because its patch group {self.name} does not fit "
             f"{versions.describe(self.library)}: {self.failure}. {versions.remedy(self.library)}"
@@ -208,13 +217,13 @@ class Group:
                 if self.failure:  # There is nowhere to raise it.
                     warn_once(self.problem)
 
-    def is_needed_for(self, subject: Any, on_mps: bool) -> bool:
+    def is_needed_for(self, subject: Any, on_mps: bool, *, is_half_made: bool) -> bool:
         if self._when is None or not (on_mps or self._any_device):
             return on_mps
         try:
             return bool(self._when(subject))
-        except Exception:  # What it reads has changed too, so the feature may well be in use.
-            return True
+        except Exception:  # On a whole object, what it reads has changed too, and the feature may be in use.
+            return not is_half_made
 
 
 def _contained(function: wrappers.Wrapper, on_failure: Callable[[Exception], None]) -> wrappers.Wrapper:
@@ -222,7 +231,8 @@ def _contained(function: wrappers.Wrapper, on_failure: Callable[[Exception], Non
 
     @functools.wraps(function)
     def contained(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        calls, results = [], []
+        calls: list[None] = []
+        results: list[Any] = []
 
         @functools.wraps(original)
         def tracked(*args: Any, **kwargs: Any) -> Any:
@@ -245,11 +255,11 @@ def _contained(function: wrappers.Wrapper, on_failure: Callable[[Exception], Non
 def _guard_entry_point(entry: EntryPoint, cache_key: object) -> None:
     library = targets.module_of(entry.target).partition(".")[0]
 
-    def check(subject: Any) -> None:
+    def check(subject: Any, *, is_half_made: bool = False) -> None:
         in_doubt = [g for g in GROUPS.values() if entry in g.needed_by and g.state in ("waiting", "failed")]
         on_mps = bool(in_doubt) and gate.job_is_on_mps(library, subject)
         for group in in_doubt:
-            if group.is_needed_for(subject, on_mps):
+            if group.is_needed_for(subject, on_mps, is_half_made=is_half_made):
                 group.require()
 
     def raise_for_failed_groups(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -258,8 +268,12 @@ def _guard_entry_point(entry: EntryPoint, cache_key: object) -> None:
             check(subject)
             return original(*args, **kwargs)
         try:
-            return original(*args, **kwargs)
-        finally:  # After an error too, which a missing patch may have caused.
-            check(subject)
+            result = original(*args, **kwargs)
+        except Exception as error:
+            if not isinstance(error, DsMpsError):  # A missing patch may be the cause.
+                check(subject, is_half_made=True)
+            raise
+        check(subject)
+        return result
 
     wrappers.add(entry.target, _OUTSIDE_EVERY_PATCH + entry.afterwards, raise_for_failed_groups)

@@ -107,7 +107,8 @@ def _accepts(ours: list[Parameter], theirs: list[Parameter]) -> bool:
     for position, mine in enumerate(ours):
         if mine.kind in _VARIADIC:
             continue
-        other = by_name.pop(mine.name, None)
+        is_nameless = position < len(theirs) and theirs[position].kind is Parameter.POSITIONAL_ONLY
+        other = by_name.pop(theirs[position].name if is_nameless else mine.name, None)
         if other is None or (mine.kind in _POSITIONAL and theirs.index(other) != position):
             return False
         if other.default is not Parameter.empty and mine.default != other.default:

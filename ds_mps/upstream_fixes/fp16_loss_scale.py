@@ -19,6 +19,10 @@ FIX = Group(
     why="With fp16 and no ZeRO, gradients are divided by a loss scale that the loss was never multiplied by.",
     remove_when="DeepSpeedEngine.backward scales the loss for FP16_Optimizer.",
     uses=[
+        *(
+            f"deepspeed.runtime.fp16.loss_scaler:LossScaleConfig.{name}"
+            for name in ("use_grad_scaling", "cur_scale")
+        ),
         f"{_OPTIMIZER}.loss_scale_config",
         f"{_OPTIMIZER}.external_loss_scale",
         f"{_OPTIMIZER}.custom_loss_scaler",

@@ -30,7 +30,12 @@ class _EveryStageCounts:
     "deepspeed.runtime.engine:DeepSpeedEngine.clip_fp32_gradients",
     why="In fp32 with no ZeRO, a pipeline is clipped by the gradient norm of its first stage alone.",
     remove_when="clip_grad_norm_ counts every stage, and tied weights once.",
-    uses=["pipeline_parallelism", "mpu", "deepspeed.runtime.utils:clip_grad_norm_"],
+    uses=[
+        "pipeline_parallelism",
+        "mpu",
+        "deepspeed.runtime.pipe.module:PipelineModule.ds_pipe_replicated",
+        "deepspeed.runtime.utils:clip_grad_norm_",
+    ],
 )
 def clip_by_the_norm_of_all_stages(original: Callable[..., None], engine: Any) -> None:
     if not engine.pipeline_parallelism:

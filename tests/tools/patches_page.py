@@ -19,7 +19,8 @@ what happens when one no longer fits.
 
 Most groups for DeepSpeed and the Hugging Face libraries step aside when a job runs on the CPU, as under
 `DS_ACCELERATOR=cpu`. Those marked *any device* do not. torch's groups are in every process, and most act only
-on mps tensors; `process-groups` also puts a watchdog and our `barrier` in a gloo job on the CPU.
+on mps tensors; `process-groups` also puts a watchdog and our `barrier` in a gloo job on the CPU. A job
+of several ranks also gets torch's own hook after each optimizer step, which times it for `slow-link-advice`.
 """
 
 

@@ -76,14 +76,14 @@ def _offloads(fsdp_plugin: Any) -> bool:
     remove_when="Accelerate checks these options against the device.",
 )
 def accelerator_refuses_cuda_options(
-    original: Callable[..., None], state: Any, *args: Any, **options: Any
+    original: Callable[..., None], state: Any, *args: Any, _from_accelerator: bool = False, **options: Any
 ) -> None:
     # `Accelerator` passes everything by name. Others construct the state only to read it.
-    if options.get("_from_accelerator") and not options.get("cpu"):
+    if _from_accelerator and not options.get("cpu"):
         fsdp = options.get("fsdp_plugin")
         _check_training(
             options.get("mixed_precision") or os.environ.get("ACCELERATE_MIXED_PRECISION", "no"),
             fsdp=None if fsdp is None else fsdp.fsdp_version,
             fsdp_offload=fsdp is not None and _offloads(fsdp),
         )
-    original(state, *args, **options)
+    original(state, *args, _from_accelerator=_from_accelerator, **options)

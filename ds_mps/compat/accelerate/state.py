@@ -28,10 +28,10 @@ def _was_launched() -> bool:
 def accelerate_joins_ranks(
     original: Callable[..., Any], state: Any, cpu: bool = False, *args: Any, **kwargs: Any
 ) -> tuple[str | None, Any]:
-    from accelerate.utils import DistributedType
+    from accelerate.utils import DistributedType, is_mps_available
 
     backend, kind = original(state, cpu, *args, **kwargs)
-    if kind == DistributedType.NO and not cpu and _was_launched() and job_is_on_mps("accelerate"):
+    if kind == DistributedType.NO and not cpu and _was_launched() and is_mps_available():
         # Accelerate and Trainer compare with fixed lists of types, and would skip DDP for a new one.
         return backend or "gloo", DistributedType.MULTI_GPU
     return backend, kind
@@ -63,7 +63,7 @@ def accelerate_checks_its_ranks(
     if state._shared_state:  # Every use of the state constructs it again.
         original(state, cpu, **options)
         return
-    from accelerate.utils import parse_flag_from_env
+    from accelerate.utils import is_mps_available, parse_flag_from_env
 
     if cpu or parse_flag_from_env("ACCELERATE_USE_CPU"):
         original(state, True, **options)
@@ -75,7 +75,7 @@ def accelerate_checks_its_ranks(
         del options["backend"]
     try:
         _refuse_bad_fork()
-        if parse_flag_from_env("ACCELERATE_USE_DEEPSPEED") and job_is_on_mps("accelerate"):
+        if parse_flag_from_env("ACCELERATE_USE_DEEPSPEED") and is_mps_available():
             _get_deepspeed_ready()
         original(state, cpu, **options)
         _refuse_to_train_alone(state)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from ds_mps.patching import Group, entry_points
+from ds_mps.patching import Group
 
 _C10D = "torch.distributed.distributed_c10d"
 _COALESCING: dict[str, Any] = {
@@ -13,7 +13,7 @@ _COALESCING: dict[str, Any] = {
     "remove_when": "gloo coalesces.",
 }
 
-COALESCING = Group("coalescing", "coalesced collectives", needed_by=entry_points.INIT_PROCESS_GROUP)
+COALESCING = Group("coalescing", "coalesced collectives")  # Without it, gloo refuses them.
 PREMUL_SUM = Group("premul-sum", "ReduceOp.PREMUL_SUM")  # Without it, the collective itself raises.
 
 

@@ -24,8 +24,10 @@ MEMORY_LIMIT = Group(
     "one memory limit for the ranks of a Mac",
     needed_by=entry_points.INIT_PROCESS_GROUP,
 )
-RECORD_STREAM = Group("record-stream", "Tensor.record_stream", needed_by=entry_points.INIT_PROCESS_GROUP)
-RESIZE = Group("storage-resize", "freeing parameters under FSDP", needed_by=entry_points.INIT_PROCESS_GROUP)
+RECORD_STREAM = Group("record-stream", "Tensor.record_stream", needed_by=entry_points.DEEPSPEED_INITIALIZE)
+RESIZE = Group(
+    "storage-resize", "freeing parameters under FSDP", needed_by=(entry_points.FSDP1, entry_points.FSDP2)
+)
 
 
 @RANDOM_STATE.supply(

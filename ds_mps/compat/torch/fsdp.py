@@ -4,7 +4,7 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from ds_mps.patching import Group
+from ds_mps.patching import Group, entry_points
 from ds_mps.patching.entry_points import EntryPoint
 
 MESH = Group(
@@ -13,11 +13,11 @@ MESH = Group(
     needed_by=EntryPoint("torch.distributed.device_mesh:DeviceMesh.__init__", afterwards=True),
     when=lambda mesh: mesh.device_type == "mps",
 )
-FSDP2_COPIES = Group("fsdp2-copies", "FSDP2", needed_by=EntryPoint("torch.distributed.fsdp:fully_shard"))
+FSDP2_COPIES = Group("fsdp2-copies", "FSDP2", needed_by=entry_points.FSDP2)
 FSDP1 = Group(
     "fsdp1",
     "FSDP version 1",
-    needed_by=EntryPoint("torch.distributed.fsdp:FullyShardedDataParallel.__init__"),
+    needed_by=entry_points.FSDP1,
 )
 
 

@@ -19,7 +19,14 @@ CONFIG = Group(
     "deepspeed.runtime.engine:DeepSpeedEngine.__init__",
     why='DeepSpeed ignores the "ds_mps" section of its config, and has no way to plug in an engine.',
     remove_when="DeepSpeed has DiLoCo.",
-    uses=["deepspeed.runtime.config:DeepSpeedConfig._param_dict"],
+    uses=[
+        "deepspeed.runtime.config:DeepSpeedConfig._param_dict",
+        "seq_data_parallel_group",
+        "seq_dp_world_size",
+        "loaded_checkpoint_dp_world_size",
+        "skipped_steps",
+        "basic_optimizer",
+    ],
     order=10,
 )
 def diloco_from_config(original: Callable[..., None], engine: Any, *args: Any, **kwargs: Any) -> None:

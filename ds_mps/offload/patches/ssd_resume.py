@@ -45,7 +45,11 @@ def resume_from_ssd_like_from_memory(
         del engine.zero_nvme_offload_optimizer
 
 
-@RESUME.patch(f"{ENGINE}._load_zero_checkpoint", **_PARTIAL_RESUME, uses=["use_node_local_storage"])
+@RESUME.patch(
+    f"{ENGINE}._load_zero_checkpoint",
+    **_PARTIAL_RESUME,
+    uses=["use_node_local_storage", "deepspeed.checkpoint.ds_to_universal:dp_index_to_str"],
+)
 def find_saved_swap_files(
     original: Callable[..., Any], engine: Any, load_dir: str, tag: Any, *args: Any, **kwargs: Any
 ) -> Any:
@@ -64,6 +68,11 @@ def find_saved_swap_files(
     **_PARTIAL_RESUME,
     uses=[
         "swap_optimizer",
+        "loss_scaler",
+        "dynamic_loss_scale",
+        "overflow",
+        f"{SWAP}.optimizer_utils:OptimizerSwapper.purge_state",
+        f"{SWAP}.optimizer_utils:OptimizerStateSwapInfo.add_state_tensors",
         "fp16_partitioned_groups_flat",
         "fp16_partitioned_groups_flat_numel",
         "fp32_partitioned_groups_flat",

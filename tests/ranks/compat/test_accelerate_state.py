@@ -55,6 +55,17 @@ def test_nor_does_it_when_the_gpu_is_unusable():
         Accelerator()
 
 
+def state_with_tensors_on_the_cpu():
+    with fresh_accelerate():
+        os.environ["ACCELERATE_TORCH_DEVICE"] = "cpu"
+        state = PartialState()
+        return state.device.type, state.num_processes
+
+
+def test_ranks_are_joined_when_their_device_is_named_as_the_cpu(ranks):
+    assert ranks(2).run(state_with_tensors_on_the_cpu) == [("cpu", 2)] * 2
+
+
 def test_a_rank_forked_after_metal_started_is_refused():
     os.environ["LOCAL_RANK"] = "0"
     with (

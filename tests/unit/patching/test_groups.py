@@ -164,6 +164,33 @@ def test_a_new_argument_passes_through_a_patch_that_forwards_the_rest(library):
     assert load("standin.swap").write(data="a", end=".") == "aa."
 
 
+def test_a_parameter_that_has_no_name_for_callers_may_have_any_in_the_patch(library):
+    """From Python 3.13, methods written in C show such parameters."""
+    library(swap="def write(object, /): return object")
+    group = Group("nameless", "a feature")
+    group.patch("standin.swap:write", **WHY)(lambda original, data: original(data) * 2)
+    group.arm()
+    assert load("standin.swap").write("a") == "aa"
+
+
+@pytest.mark.parametrize("error", ["ValueError", "__import__('ds_mps').DsMpsError"])
+def test_a_constructors_own_error_is_not_blamed_on_a_group_that_it_may_not_need(library, error):
+    library(config=f"class Config:\n    def __init__(self): raise {error}('a bad key')", swap=None)
+    entry = EntryPoint("standin.config:Config.__init__", afterwards=True)
+    group = Group("ssd", "SSD offload", needed_by=entry, when=lambda config: config.uses_ssd)
+    group.patch("standin.swap:write", **WHY)(twice)
+    group.arm()
+    with pytest.raises(Exception, match="a bad key"):
+        load("standin.config").Config()
+
+
+def test_a_library_below_its_floor_is_told_to_upgrade(library):
+    library(__init__=f"__version__ = '0.9'\n{INIT}", swap=None)
+    ssd_group().arm()
+    with pytest.raises(PatchError, match=r"SSD offload.*0\.9 is installed.*'standin>=1\.0'"):
+        load().start("ssd")
+
+
 def test_an_action_that_raises_fails_its_group_and_not_the_import(library):
     library()
     group = Group("action", "a feature", needed_by=START)
@@ -222,11 +249,12 @@ def test_advice_does_not_swallow_the_librarys_own_error(library):
 
 
 @pytest.mark.parametrize("name", ["ssd", "plus_one", "old_name"])
-def test_any_of_a_groups_names_skips_all_of_it(library, monkeypatch, name):
+def test_any_of_a_groups_names_skips_all_of_it(library, monkeypatch, warnings_given, name):
     monkeypatch.setenv("DS_MPS_SKIP_PATCHES", f"other, {name}")
     library()
     ssd_group(formerly=["old_name"]).arm()
     assert (load().start("ssd"), load().double(1), load("standin.swap").write("a")) == ("started", 2, "a")
+    assert ["applies whole" in warning for warning in warnings_given()] == [True] * (name != "ssd")
 
 
 def test_a_release_that_does_not_need_the_group_is_not_checked(library):
