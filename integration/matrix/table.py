@@ -169,9 +169,10 @@ refused("super_offload", "SuperOffload", "needs an NVIDIA superchip",
         zero={"offload_optimizer": HOST | {"super_offload": True}})
 refused("reflow", "Reflow", "needs CUDA streams", "zero_optimization.reflow", "offload_optimizer",
         zero={"offload_optimizer": HOST, "reflow": {}})
-refused("zenflow", "ZenFlow's overlapped step", "needs CPU affinity, which macOS lacks",
-        "zero_optimization.zenflow.overlap_step", "offload_optimizer",
-        zero={"offload_optimizer": HOST, "zenflow": {"overlap_step": True}})
+refused("zenflow", "ZenFlow", "needs CPU affinity, which macOS lacks", "zero_optimization.zenflow",
+        "offload_optimizer", zero={"offload_optimizer": HOST, "zenflow": {"overlap_step": True}})
+refused("fast_writer", "Fast checkpoint writer", "needs Linux's `O_DIRECT`", "checkpoint.writer",
+        "save_checkpoint", checkpoint={"writer": {"type": "fast"}})
 refused("random_ltd", "Random-LTD", "needs CUDA kernels", "data_efficiency.data_routing.random_ltd.enabled",
         "data_sampling",
         data_efficiency={"enabled": True, "data_routing": {"enabled": True, "random_ltd": {"enabled": True}}})

@@ -1,4 +1,4 @@
-"""The builder of DeepSpeed's utils op, which its fast checkpoint writer loads."""
+"""The builder of DeepSpeed's utils op. Its one user in DeepSpeed, the fast checkpoint writer, is refused."""
 
 from collections.abc import Sequence
 from types import SimpleNamespace

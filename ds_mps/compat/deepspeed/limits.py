@@ -19,6 +19,10 @@ def _is_on(value: Any) -> bool:
     return bool(value) and str(value).lower() not in ("false", "f", "no", "n", "off", "0")
 
 
+def _is_fast_writer(block: Any) -> bool:
+    return isinstance(block, dict) and str(block.get("type", "fast")).lower() == "fast"
+
+
 _OFFLOAD = 'Remove it: "offload_optimizer" works without it.'
 
 
@@ -49,10 +53,16 @@ _TRAINING = (
         lambda block: block is not None,
     ),
     Limit(
-        "zero_optimization.zenflow.overlap_step",
-        "CPU affinity, which macOS lacks, and DeepSpeed's C++ optimizer",
+        "zero_optimization.zenflow",
+        "CPU affinity, which macOS lacks, to overlap its step, and without the overlap it can train wrongly",
         _OFFLOAD,
-        _is_on,
+        lambda block: block is not None,
+    ),
+    Limit(
+        "checkpoint.writer",
+        "Linux's O_DIRECT for the fast writer",
+        "Remove it: save_checkpoint works without it.",
+        _is_fast_writer,
     ),
     Limit(
         "data_efficiency.data_routing.random_ltd.enabled",
@@ -103,13 +113,13 @@ def _refuse(limits: tuple[Limit, ...], config: dict[str, Any]) -> None:
         raise ConfigError("\n".join(problems))
 
 
-_WHY = "Features that need CUDA are ignored, or fail late with errors that do not name their key."
+_WHY = "Features that need CUDA or Linux are ignored, or fail late with errors that do not name their key."
 
 
 _UNTIL = "DeepSpeed checks each feature against the accelerator."
 TRAINING = Group(
     "deepspeed-training-limits",
-    "the refusal of features that need CUDA",
+    "the refusal of features that need CUDA or Linux",
     needed_by=entry_points.DEEPSPEED_INITIALIZE,
 )
 INFERENCE = Group(

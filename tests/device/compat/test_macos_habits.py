@@ -1,11 +1,16 @@
 """Spawned workers, slow name lookups, forks, and the features that need Linux."""
 
 import contextlib
+import socket
 import sys
 
 import pytest
 from accelerate import notebook_launcher
+from deepspeed.runtime.config import DeepSpeedConfig
+from torch.distributed.launcher.api import LaunchConfig
 
+from ds_mps.compat.torch.torchrun import torchrun_on_loopback
+from ds_mps.errors import ConfigError
 from tests.support import processes
 
 UNGUARDED = """
@@ -47,3 +52,39 @@ def test_notebook_launcher_warns_of_its_fork(warnings_given, monkeypatch, ranks,
     with contextlib.suppress(ValueError):  # The bad precision stops it before it forks this process.
         notebook_launcher(print, num_processes=ranks, mixed_precision="none such")
     assert any("forks its 2 ranks" in warning for warning in warnings_given()) == warned
+
+
+@pytest.mark.parametrize("writer", [{}, {"type": "fast"}, {"type": "FAST", "decoupled": True}])
+def test_the_fast_checkpoint_writer_is_refused(writer):
+    with pytest.raises(ConfigError, match=r'"checkpoint\.writer".*O_DIRECT'):
+        DeepSpeedConfig({"train_batch_size": 1, "checkpoint": {"writer": writer}})
+
+
+@pytest.mark.parametrize("writer", [None, {"type": "python"}])
+def test_other_checkpoint_writers_are_accepted(writer):
+    config = DeepSpeedConfig({"train_batch_size": 1, "checkpoint": {"writer": writer}})
+    assert bool(config.checkpoint_config["writer"]) == bool(writer)
+
+
+@pytest.mark.parametrize("zenflow", [{}, {"overlap_step": False}, {"overlap_step": True}])
+def test_zenflow_is_refused(zenflow):
+    zero = {"stage": 2, "offload_optimizer": {"device": "cpu"}, "zenflow": zenflow}
+    with pytest.raises(ConfigError, match=r'"zero_optimization\.zenflow".*offload_optimizer'):
+        DeepSpeedConfig({"train_batch_size": 1, "zero_optimization": zero})
+
+
+@pytest.mark.parametrize(
+    ("nodes", "backend", "given", "advertised"),
+    [
+        (1, "c10d", None, "127.0.0.1"),
+        (1, "c10d", "mini.local", "mini.local"),
+        (2, "static", None, None),
+        (2, "c10d", None, "mini.example"),
+        (2, "c10d", "169.254.7.21", "169.254.7.21"),
+    ],
+)
+def test_the_address_that_torchrun_advertises(monkeypatch, nodes, backend, given, advertised):
+    monkeypatch.setattr("socket.getfqdn", lambda name="": "mini.example")
+    config = LaunchConfig(nodes, nodes, 1, rdzv_backend=backend, local_addr=given)
+    assert torchrun_on_loopback(lambda config: config.local_addr, config) == advertised
+    assert socket.getfqdn() == "mini.example"
