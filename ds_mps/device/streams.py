@@ -15,13 +15,13 @@ _MPS_DEVICE_TYPE = torch._C._autograd.DeviceType.MPS.value
 _HAS_SIDE_STREAMS = hasattr(torch.mps, "current_stream")
 
 
-def _selected_id() -> int:
+def selected_id() -> int:
     return torch.accelerator.current_stream(0).stream_id if _HAS_SIDE_STREAMS else 0
 
 
 def _involves_a_side_stream(*streams: Any) -> bool:
     """The selected stream always counts, since work goes there whichever of ours is named."""
-    return bool(_selected_id()) or any(getattr(stream, "stream_id", 0) for stream in streams)
+    return bool(selected_id()) or any(getattr(stream, "stream_id", 0) for stream in streams)
 
 
 class Event:
@@ -101,7 +101,7 @@ _DEFAULT = Stream()
 
 
 def current_stream(device: object = None) -> Stream:
-    return Stream(stream_id=selected) if (selected := _selected_id()) else _DEFAULT
+    return Stream(stream_id=selected) if (selected := selected_id()) else _DEFAULT
 
 
 def default_stream(device: object = None) -> Stream:

@@ -37,19 +37,19 @@ def _copy_in_chunks(destination: torch.Tensor, source: torch.Tensor) -> None:
         _copy_in_chunks(destination_part, source_part)
 
 
-def _is_plain(tensor: torch.Tensor) -> bool:
+def is_plain(tensor: torch.Tensor) -> bool:
     start = tensor.storage_offset() * tensor.itemsize if tensor.is_mps else tensor.data_ptr()
     return tensor.is_contiguous() and start % 4 == 0 and not tensor.is_conj() and not tensor.is_neg()
 
 
 def _plain(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    if tensor.dtype == dtype and _is_plain(tensor):
+    if tensor.dtype == dtype and is_plain(tensor):
         return tensor
     return empty(tensor.shape, dtype=dtype, device=tensor.device).copy_(tensor)
 
 
 def _cross(destination: torch.Tensor, source: torch.Tensor, landing_device: torch.device) -> None:
-    if destination.dtype == source.dtype and _is_plain(destination):
+    if destination.dtype == source.dtype and is_plain(destination):
         destination.copy_(source)
     else:
         destination.copy_(empty(source.shape, dtype=source.dtype, device=landing_device).copy_(source))

@@ -6,6 +6,7 @@ import torch
 
 from ds_mps import settings
 from ds_mps.log import warn_once
+from ds_mps.transfer.copy import safe_copy_
 from ds_mps.transfer.layout import HOST, empty
 
 
@@ -21,6 +22,19 @@ def host_view(tensor: torch.Tensor) -> torch.Tensor | None:
         return None
     view = empty(0, dtype=tensor.dtype, device=HOST)
     return view.set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
+
+
+def copy_through_view_(destination: torch.Tensor, source: torch.Tensor) -> None:
+    """`safe_copy_` between host and device with one drain and no temporaries, where there is a view."""
+    on_device = destination if destination.is_mps else source
+    view = None
+    if on_device.numel() and not (on_device.is_conj() or on_device.is_neg()) and zero_copy_works():
+        torch.mps.synchronize()
+        view = host_view(on_device)
+    if view is None:
+        safe_copy_(destination, source)
+    else:
+        safe_copy_(*((view, source) if destination.is_mps else (destination, view)))
 
 
 def zero_copy_works() -> bool:

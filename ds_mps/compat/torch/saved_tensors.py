@@ -7,14 +7,17 @@ from ds_mps.patching import Group
 from ds_mps.patching.entry_points import EntryPoint
 
 SAVE_ON_CPU = Group(
-    "save-on-cpu", "offloading activations", needed_by=EntryPoint("torch.autograd.graph:save_on_cpu.__init__")
+    "save-on-cpu",
+    "offloading activations",
+    needed_by=EntryPoint("torch.autograd.graph:save_on_cpu.__init__"),
+    releases="<2.14",
 )
 
 
 @SAVE_ON_CPU.patch(
     "torch.autograd.graph:save_on_cpu.__init__",
-    why="With pin_memory it copies back without blocking, so mps can read a freed activation.",
-    remove_when="Non-blocking copies to mps keep their source alive.",
+    why="With pin_memory it gets an mps tensor, if it runs before the job's first copy to mps.",
+    remove_when="torch 2.14 is the oldest supported.",
 )
 def saved_tensors_move_safely(
     original: Callable[..., None], hooks: Any, pin_memory: bool = False, *args: Any, **kwargs: Any

@@ -17,11 +17,11 @@ REFUSAL = Group(
 
 @REFUSAL.patch(
     "trl.models.activation_offloading:OffloadActivations.__init__",
-    why="It needs streams, which mps lacks before torch 2.15, and non-blocking copies, which are unsafe.",
-    remove_when="mps has streams, and non-blocking copies to it keep their source alive.",
+    why="It needs streams, which mps lacks before torch 2.15, and frees nothing in unified memory.",
+    remove_when="TRL refuses it on mps, or ignores it there.",
 )
 def trl_refuses_activation_offload(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
     raise ConfigError(
-        "TRL's activation_offloading is refused on a Mac: its copies can read freed memory, and it would "
-        "free nothing, since the CPU and the GPU share their memory. Use gradient_checkpointing instead."
+        "TRL's activation_offloading is refused on a Mac: it would free nothing, since the CPU and the "
+        "GPU share their memory. Use gradient_checkpointing instead."
     )

@@ -7,8 +7,15 @@ import pytest
 import torch
 
 from ds_mps.emulator import controls, library, operators
+from ds_mps.transfer import crossings, layout
 
 pytestmark = pytest.mark.emulator
+
+
+@pytest.fixture(autouse=True)
+def torchs_own_copies():
+    with crossings.left_to_torch():
+        yield
 
 
 def on_mps(count=8, dtype=torch.float32):
@@ -65,7 +72,7 @@ def test_out_arguments_views_and_saving():
             "device type mps",
         ),
         (lambda: torch.rand(2, device="mps", generator=torch.Generator()), RuntimeError, "generator"),
-        pytest.param(lambda: torch.ones(2).pin_memory(), RuntimeError, "pinning", marks=before(14)),
+        pytest.param(lambda: layout.empty(2, pin_memory=True), RuntimeError, "pinning", marks=before(14)),
     ],
 )
 def test_refuses_what_a_mac_refuses(action, error, message):

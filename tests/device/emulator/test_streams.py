@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from ds_mps.emulator import library
+from ds_mps.transfer import crossings
 
 pytestmark = pytest.mark.emulator
 has_streams = pytest.mark.skipif(library.torch_minor() < 15, reason="a Mac has one stream before torch 2.15")
@@ -43,7 +44,7 @@ def test_waiting_for_one_stream_leaves_the_work_of_another_pending():
 def test_an_event_on_a_side_stream_needs_torch_2_16():
     side, event = torch.mps.Stream(), torch.mps.Event()
     torch.mps.synchronize()
-    with torch.mps.stream(side):
+    with torch.mps.stream(side), crossings.left_to_torch():
         copy = torch.ones(3, device="mps").to("cpu", non_blocking=True)
         if library.torch_minor() == 15:
             with pytest.raises(NotImplementedError, match="Non-default streams"):
@@ -53,3 +54,12 @@ def test_an_event_on_a_side_stream_needs_torch_2_16():
     assert not event.query()
     event.synchronize()
     assert side.query() and copy.tolist() == [1, 1, 1]
+
+
+@has_streams
+def test_a_non_blocking_upload_works_on_a_side_stream():
+    source = torch.ones(3)
+    with torch.mps.stream(torch.mps.Stream()):
+        uploaded = source.to("mps", non_blocking=True)
+        source.zero_()
+        assert uploaded.tolist() == [1, 1, 1]

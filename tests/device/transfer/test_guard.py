@@ -5,6 +5,8 @@ import warnings
 import pytest
 import torch
 
+from ds_mps import settings
+from ds_mps.emulator import controls
 from ds_mps.transfer import guard
 
 VALUES = torch.arange(24, dtype=torch.float32)
@@ -12,11 +14,7 @@ VALUES = torch.arange(24, dtype=torch.float32)
 
 @pytest.fixture(autouse=True)
 def no_earlier_owners(monkeypatch):
-    with monkeypatch.context() as patched:
-        patched.setattr(guard, "_owners", type(guard._owners)())
-        guard._update()
-        yield
-    guard._update()
+    monkeypatch.setattr(guard, "_owners", type(guard._owners)())
 
 
 def assign(destination, source):
@@ -39,9 +37,10 @@ COPIES = {
 
 
 @pytest.mark.parametrize("copy", COPIES)
-def test_copies_that_a_mac_gets_wrong_give_the_cpus_values(copy):
+@pytest.mark.parametrize("zero_copy", [True, False])
+def test_copies_that_a_mac_gets_wrong_give_the_cpus_values(copy, zero_copy):
     source = VALUES.to("mps")
-    with guard.guarded_copies():
+    with guard.guarded_copies(), settings.ZERO_COPY.overridden(zero_copy):
         actual = COPIES[copy](source)
         assert torch.equal(actual, COPIES[copy](VALUES))
     assert torch.equal(source.cpu(), VALUES)
@@ -51,8 +50,18 @@ def test_copies_that_a_mac_gets_wrong_give_the_cpus_values(copy):
 def test_outside_the_block_copies_are_torchs_again():
     with pytest.raises(ZeroDivisionError), guard.guarded_copies():
         raise ZeroDivisionError
-    assert not torch.equal(COPIES["non-blocking"](VALUES.to("mps")), VALUES)
-    torch.mps.synchronize()
+    with pytest.raises(RuntimeError, match="unsafe copy"):
+        COPIES["cast from an offset"](VALUES.to("mps"))
+
+
+@pytest.mark.emulator
+def test_a_copy_of_many_chunks_drains_once_and_a_foreign_storage_is_still_copied(monkeypatch):
+    monkeypatch.setattr("ds_mps.transfer.copy.CHUNK_BYTES", 16)
+    with guard.guarded_copies():
+        source = VALUES.to("mps")
+        before = controls.counters()["drains"]
+        assert torch.equal(source.cpu(), VALUES) and controls.counters()["drains"] == before + 1
+        assert torch.equal(controls.make_foreign(source)[1:].to("cpu", torch.half), VALUES[1:].half())
 
 
 def test_the_source_of_a_non_blocking_upload_may_change_at_once():
@@ -95,6 +104,4 @@ def test_an_owner_keeps_the_guard_until_it_is_gone_or_declines():
     assert guard.copies_are_guarded()
     del second
     gc.collect()
-    with guard.guarded_copies():
-        pass
     assert not guard.copies_are_guarded()

@@ -90,16 +90,6 @@ def test_options_that_need_cuda_are_refused(precision, fsdp, reason):
         Accelerator(mixed_precision=precision, fsdp_plugin=fsdp and FullyShardedDataParallelPlugin(**fsdp))
 
 
-def test_batches_are_copied_blocking():
-    accelerator = Accelerator(dataloader_config=DataLoaderConfiguration(non_blocking=True))
-    loader = accelerator.prepare(DataLoader(range(4), batch_size=4))
-    move = mock.Mock(side_effect=torch.Tensor.to)
-    with mock.patch.object(torch.Tensor, "to", lambda *args, **kwargs: move(*args, **kwargs)):
-        (batch,) = loader
-    assert batch.is_mps
-    assert [call.kwargs["non_blocking"] for call in move.call_args_list] == [False]
-
-
 def test_python_floats_arrive_as_float32_with_one_warning(warnings_given):
     loader = Accelerator().prepare(DataLoader([{"label": 0.1}, {"label": 2.5}]))
     labels = torch.cat([batch["label"] for batch in loader])
