@@ -1,7 +1,6 @@
 """What libraries expect of a device module, and `torch.mps` lacks."""
 
 import contextlib
-import os
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
@@ -73,10 +72,10 @@ def is_initialized() -> Callable[[], bool]:
     remove_when="torch divides the limit among processes.",
 )
 def share_memory_limit(module: ModuleType) -> None:
-    if "LOCAL_RANK" in os.environ or "OMPI_COMM_WORLD_LOCAL_RANK" in os.environ:
-        from ds_mps.device import memory
+    from ds_mps.device import memory
 
-        memory.share_allocation_limit()
+    if (ranks := memory.ranks_sharing_the_limit()) > 1:
+        memory.limit_allocations(memory.TORCHS_LIMIT / ranks)
 
 
 @RECORD_STREAM.on_import(

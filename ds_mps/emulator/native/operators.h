@@ -99,7 +99,8 @@ void run_on_host(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   HostTensors twins;
   const auto& schema = op.schema();
   bool reads_one_element = schema.name() == "aten::_local_scalar_dense", waits = needs_a_value(op);
-  bool is_slow_norm = TORCH_VERSION_MINOR <= 14 && schema.name() == "aten::linalg_vector_norm";
+  bool is_slow_norm =
+      TORCH_VERSION_MINOR <= 14 && (schema.name() == "aten::linalg_vector_norm" || schema.name() == "aten::norm");
   int64_t norm_elements = is_slow_norm ? (stack->end() - schema.arguments().size())->toTensor().numel() : 0;
   at::Generator generator = default_generator();
   auto value = stack->end() - schema.arguments().size();

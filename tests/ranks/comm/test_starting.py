@@ -57,7 +57,10 @@ def every_start():
         dist.destroy_process_group()
         assert unfinished.unique().tolist() == [2]
     use(init_device_mesh("mps", (2,)).get_group())
-    assert float(os.environ["PYTORCH_MPS_HIGH_WATERMARK_RATIO"]) == 1.7 / 2
+    assert (
+        float(os.environ["PYTORCH_MPS_HIGH_WATERMARK_RATIO"])
+        == (1 if torch.__version__ < (2, 15) else 1.7) / 2
+    )
     # Rank 1 exits with this still queued; rank 0 gets its answer all the same.
     work = dist.all_reduce(last := torch.ones(10**6, device="mps"), async_op=True)
     if rank == 0:
