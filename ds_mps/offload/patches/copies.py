@@ -3,13 +3,13 @@
 from collections.abc import Callable
 from typing import Any
 
-from ds_mps.offload.patches import ENGINE
+from ds_mps.offload.patches import ENGINE, host_gradients  # noqa: F401
 from ds_mps.patching import Group, entry_points
 
 _UNSAFE_COPIES: dict[str, Any] = {
-    "why": "DeepSpeed makes non-blocking, casting and unaligned copies between host and device, "
+    "why": "DeepSpeed makes casting and unaligned copies between host and device, "
     "which abort or give wrong values on mps.",
-    "remove_when": "Copies on mps are right for any offset, dtype and stride, and DeepSpeed waits for them.",
+    "remove_when": "Copies on mps are right for any offset, dtype and stride.",
 }
 
 COPIES = Group("offload-copies", "offload and checkpoints", needed_by=entry_points.DEEPSPEED_INITIALIZE)
