@@ -1,10 +1,11 @@
-"""Makes blocking copies between host and device safe too, for code that casts or cuts them at odd offsets."""
+"""Makes blocking copies between host and device safe too, for code that casts or cuts them at odd offsets.
+
+This only records who wants that. `crossings.py` acts on it.
+"""
 
 import contextlib
 import weakref
 from collections.abc import Iterator
-
-from ds_mps.transfer import copy_kernel
 
 _owners: weakref.WeakValueDictionary[int, object] = weakref.WeakValueDictionary()
 _open_blocks: list[None] = []
@@ -13,7 +14,6 @@ _open_blocks: list[None] = []
 @contextlib.contextmanager
 def guarded_copies() -> Iterator[None]:
     """Make every copy between host and device safe, on any thread, until the block ends."""
-    copy_kernel.install()
     _open_blocks.append(None)
     try:
         yield
@@ -24,7 +24,6 @@ def guarded_copies() -> Iterator[None]:
 def guard_copies_for(owner: object, needed: bool = True) -> None:
     """Guard copies for as long as `owner` lives, or until a call says that it no longer needs this."""
     if needed:
-        copy_kernel.install()
         _owners[id(owner)] = owner
     else:
         _owners.pop(id(owner), None)
