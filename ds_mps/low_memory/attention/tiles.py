@@ -77,8 +77,12 @@ class _Tiling:
         self._is_causal = options.is_causal
         self._mask = None if mask is None else self._grouped(compact_mask(mask))
         rows_that_fit = max(1, options.tile_bytes // (4 * self._group * self._keys))
-        # Four or more tiles a side let a causal call skip 3/8 or more of the matrix.
-        most_rows = max(1, self._queries // 4) if options.is_causal else rows_that_fit
+        most_rows = rows_that_fit
+        if options.is_causal:  # Four or more tiles a side let it skip 3/8 or more of the matrix.
+            most_rows = max(1, self._queries // 4)
+        elif mask is not None:
+            # Heads in one tile share the work on the mask, but each adds a key-sized sum to the backward pass.
+            most_rows = max(256, 4 * key.shape[-1] // self._group)
         # A Mac compiles and keeps a graph for each shape. Powers of two recur across sequence lengths.
         self._rows = min(self._queries, 1 << min(rows_that_fit, most_rows).bit_length() - 1)
         self._matrices = rows_that_fit // self._rows

@@ -26,6 +26,8 @@ _DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 # Their hooks pass a module's output on without reading it. ZeRO-3 wraps one of its own for nvtx.
 _SHARDING_LIBRARIES = ("deepspeed.runtime.zero.", "deepspeed.utils.nvtx", "torch.distributed.fsdp.")
 Approval = Callable[[torch.dtype], bool]
+# A compiler cannot trace lazy logits, and would compile again for each step's new hooks.
+_compiled: "weakref.WeakSet[nn.Module]" = weakref.WeakSet()
 
 
 @contextlib.contextmanager
@@ -34,29 +36,31 @@ def chunked_loss(model: Any, approve: Approval = lambda dtype: True) -> Iterator
 
     It acts on calls with `labels=` and large logits, if `approve` agrees to their dtype.
     """
+    head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
+    # PEFT trains a copy of the head for each adapter, and calls one of them.
+    linears = list(head.modules_to_save.values()) if hasattr(head, "modules_to_save") else [head]
+    if not all(hasattr(linear, "out_features") for linear in linears) or not _compiled.isdisjoint(linears):
+        yield
+        return
+    usable = all(type(x).forward is nn.Linear.forward and _is_unwatched(x) for x in linears)
     with contextlib.ExitStack() as undo:
-        heads = [_LazyHead(linear, approve, undo) for linear in _linear_heads(model)]
+        heads = [_LazyHead(linear, approve, undo) for linear in linears if usable]
 
         def note_labels(module: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
-            for head in heads:
-                head.has_labels = kwargs.get("labels") is not None
+            labels = kwargs.get("labels")
+            for lazy_head in heads:
+                lazy_head.has_labels = labels is not None
+            if usable or not isinstance(labels, Tensor) or torch.compiler.is_compiling():
+                return
+            if 4 * labels.numel() * linears[0].out_features >= MIN_BYTES:
+                notice_once(
+                    "The model's head has an adapter, hooks or its own code, so the loss holds all logits."
+                )
 
         undo.enter_context(model.register_forward_pre_hook(note_labels, with_kwargs=True))
         yield
-
-
-def _linear_heads(model: Any) -> list[nn.Linear]:
-    head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
-    if head is None:
-        return []
-    # PEFT trains a copy of the head for each adapter, and calls one of them.
-    heads = list(head.modules_to_save.values()) if hasattr(head, "modules_to_save") else [head]
-    if all(type(head).forward is nn.Linear.forward and _is_unwatched(head) for head in heads):
-        return heads
-    notice_once(
-        "The model's head is not a plain linear layer, or has hooks, so its loss holds all the logits."
-    )
-    return []
+    if any(lazy_head.was_compiled for lazy_head in heads):
+        _compiled.update(linears)
 
 
 def _is_unwatched(head: nn.Module) -> bool:
@@ -73,7 +77,7 @@ class _LazyHead:
     """The head's `forward` hands its input on through the other hooks, and a last hook makes the logits."""
 
     def __init__(self, linear: nn.Linear, approve: Approval, undo: contextlib.ExitStack) -> None:
-        self.has_labels = False
+        self.has_labels = self.was_compiled = False
         self._linear, self._approve = linear, approve
         self._pending: Projection | None = None
         self._borrowers: weakref.WeakSet[Projection] = weakref.WeakSet()
@@ -84,8 +88,11 @@ class _LazyHead:
 
     def _forward(self, hidden: Tensor) -> Tensor:
         weight, bias = self._linear.weight, self._linear.bias
+        if torch.compiler.is_compiling():
+            self.was_compiled = True
+            return nn.Linear.forward(self._linear, hidden)
         dtype = autocast_dtype(hidden.device)
-        if not self.has_labels or torch.compiler.is_compiling() or not self._gains(hidden, dtype):
+        if not self.has_labels or not self._gains(hidden, dtype):
             return nn.Linear.forward(self._linear, hidden)
         # A sharded weight's memory is freed or reused as soon as this call ends.
         weight, bias = (

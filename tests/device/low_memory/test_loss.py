@@ -13,6 +13,7 @@ from torch._subclasses import FakeTensorMode
 from ds_mps.low_memory.loss import chunks, logits, on_mps
 from ds_mps.low_memory.loss.chunks import Step, chunked_cross_entropy
 from ds_mps.low_memory.loss.head import chunked_loss
+from tests.support.huggingface import fresh_accelerate
 from tests.support.low_memory import WORDS, language_model, padded_batch, peak_bytes, small_limits, spy_on
 
 CAP = [Step("div", (3.0,)), Step("tanh"), Step("mul", (3.0,))]
@@ -225,6 +226,32 @@ def test_a_hook_on_the_head_sees_logits_and_the_model_is_left_as_it_was():
     assert shapes == [(2, 16, WORDS)]
 
 
+@pytest.mark.needs_patches("chunked-loss")
+@fresh_accelerate()
+def test_trainer_needs_no_code_for_it(tmp_path, whole_logits):
+    from transformers import Trainer, TrainingArguments
+
+    expected = language_model()(**padded_batch()).loss
+    trainer = Trainer(language_model(), TrainingArguments(tmp_path, report_to="none"))
+    with spy_on(logits, "chunked_cross_entropy") as chunked:
+        loss, _, _ = trainer.prediction_step(trainer.model, padded_batch(), prediction_loss_only=True)
+    assert chunked.called and not whole_logits.called
+    assert_close(loss.cpu(), expected)
+
+
+@pytest.mark.slow
+def test_a_compiled_model_keeps_its_own_loss_and_is_not_compiled_at_every_step():
+    model, batch, graphs, counts = language_model().to("mps"), padded_batch("mps"), [], []
+    expected = model(**batch).loss
+    torch.compiler.reset()
+    model.forward = torch.compile(model.forward, backend=lambda graph, _: graphs.append(graph) or graph)
+    for _ in range(4):
+        with chunked_loss(model):
+            assert_close(model(**batch).loss, expected)
+        counts.append(len(graphs))
+    assert 0 < counts[1] == counts[3]
+
+
 def test_autocast_rounds_the_logits_as_torch_does(whole_logits):
     model, batch = language_model().to("mps"), padded_batch("mps")
     with torch.autocast("mps", torch.bfloat16):
@@ -240,14 +267,17 @@ def test_autocast_rounds_the_logits_as_torch_does(whole_logits):
 
 def test_peak_memory_is_below_one_copy_of_the_logits(monkeypatch):
     monkeypatch.setattr(chunks, "CHUNK_BYTES", 2**18)
-    model, batch = language_model(vocab_size=8000).to("mps"), padded_batch("mps", rows=16)
+    model, batch = language_model(vocab_size=32_000).to("mps"), padded_batch("mps", rows=16)
 
     def step():
+        before = torch.accelerator.memory_allocated()
         with chunked_loss(model):
             loss = model(**batch).loss
+        # With the logits dropped, no copy of the head is kept for them.
+        assert torch.accelerator.memory_allocated() - before < model.lm_head.weight.nbytes
         loss.backward()
 
-    assert peak_bytes(step) < 16 * 16 * 8000 * 4 / 2
+    assert peak_bytes(step) < 16 * 16 * 32_000 * 4 / 2
 
 
 @pytest.mark.parametrize("device", ["cpu", "meta"])

@@ -60,7 +60,7 @@ def train(folder, strategy, kind, reader=None, **changes):
                 outputs.logits.argmax(-1).tolist()
             return (loss, outputs) if return_outputs else loss
 
-    options = tiny.arguments(folder, strategy, max_steps=STEPS, gradient_checkpointing=True, **changes)
+    options = tiny.arguments(folder, strategy, max_steps=STEPS, activation_checkpointing=True, **changes)
     if strategy == "zero3":
         options["deepspeed"]["zero_optimization"]["stage3_param_persistence_threshold"] = 0
     arguments = TrainingArguments(**options)
@@ -85,7 +85,7 @@ def train(folder, strategy, kind, reader=None, **changes):
 @pytest.mark.parametrize(
     ("strategy", "kind"),
     [
-        pytest.param("plain", "lora", marks=pytest.mark.needs_patches("chunked-loss")),
+        ("plain", "lora"),
         ("zero3", "untied"),
         pytest.param("fsdp2", "tied", marks=pytest.mark.fsdp2),
         pytest.param("plain", "tied", marks=slow),
