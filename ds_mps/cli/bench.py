@@ -12,7 +12,7 @@ from ds_mps.cli.arguments import positive
 from ds_mps.cli.device import describe_setup, require_device
 from ds_mps.errors import ConfigError
 
-SUITES = ("collectives", "steps", "optimizers", "offload")
+SUITES = ("collectives", "steps", "optimizers", "offload", "memory")
 
 
 def _sizes(text: str) -> list[int]:
