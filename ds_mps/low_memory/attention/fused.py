@@ -10,8 +10,9 @@ from torch import Tensor
 
 from ds_mps.low_memory.attention import tiles
 from ds_mps.low_memory.attention.dispatch import Call
+from ds_mps.patching import versions
 
-_FUSED_WITH_GRADIENTS = torch.__version__ >= (2, 16)
+_FUSED_WITH_GRADIENTS = versions.is_among("torch", ">=2.16")
 _EARLY_HEAD_SIZES = (32, 64, 72, 80, 96, 128, 256)
 
 

@@ -74,7 +74,7 @@ def _replaying(device: torch.device, state: Tensor) -> Iterator[None]:
 
 
 class _Eager(torch.autograd.Function):
-    forward = staticmethod(_forward)  # type: ignore[assignment]
+    forward = staticmethod(_forward)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:

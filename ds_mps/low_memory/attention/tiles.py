@@ -81,7 +81,7 @@ class _Tiling:
         if options.is_causal:  # Four or more tiles a side let it skip 3/8 or more of the matrix.
             most_rows = max(1, self._queries // 4)
         elif mask is not None:
-            # Heads in one tile share the work on the mask, but each adds a key-sized sum to the backward pass.
+            # Heads in one tile share the work on the mask, but each needs its own key gradient.
             most_rows = max(256, 4 * key.shape[-1] // self._group)
         # A Mac compiles and keeps a graph for each shape. Powers of two recur across sequence lengths.
         self._rows = min(self._queries, 1 << min(rows_that_fit, most_rows).bit_length() - 1)

@@ -36,7 +36,7 @@ def chunked_loss(model: Any, approve: Approval = lambda dtype: True) -> Iterator
 
     It acts on calls with `labels=` and large logits, if `approve` agrees to their dtype.
     """
-    head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
+    head: Any = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
     # PEFT trains a copy of the head for each adapter, and calls one of them.
     linears = list(head.modules_to_save.values()) if hasattr(head, "modules_to_save") else [head]
     if not all(hasattr(linear, "out_features") for linear in linears) or not _compiled.isdisjoint(linears):
@@ -87,7 +87,6 @@ class _LazyHead:
         undo.callback(self._outlive_the_step)
 
     def _forward(self, hidden: Tensor) -> Tensor:
-        weight, bias = self._linear.weight, self._linear.bias
         if torch.compiler.is_compiling():
             self.was_compiled = True
             return nn.Linear.forward(self._linear, hidden)
@@ -96,7 +95,8 @@ class _LazyHead:
             return nn.Linear.forward(self._linear, hidden)
         # A sharded weight's memory is freed or reused as soon as this call ends.
         weight, bias = (
-            x if x is None else x.to(dtype or x.dtype, copy=self._is_sharded()) for x in (weight, bias)
+            x if x is None else x.to(dtype or x.dtype, copy=self._is_sharded())
+            for x in (self._linear.weight, self._linear.bias)
         )
         self._pending = Projection(*_Together.apply(hidden.to(weight.dtype), weight, bias))
         if not self._is_sharded() and any(x.requires_grad for x in self._linear.parameters()):

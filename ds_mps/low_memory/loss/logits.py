@@ -94,7 +94,9 @@ class LazyLogits(Tensor):
             return result
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
         """Below autograd: only values matter."""
         kwargs = kwargs or {}
         first = args[0] if args else None
