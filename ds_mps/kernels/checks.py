@@ -1,11 +1,13 @@
 """Runs every kernel's first-use check now, for `ds-mps doctor` and `ds-mps selftest`."""
 
 from ds_mps.kernels.adam import adam
+from ds_mps.kernels.dequantize_4bit import dequantize_4bit
 from ds_mps.kernels.lamb import lamb_step
 from ds_mps.kernels.lion import lion
 from ds_mps.kernels.quantize import dequantize_groups, quantize_groups
+from ds_mps.kernels.step_8bit import step_8bit
 
-KERNELS = (adam, lion, lamb_step, quantize_groups, dequantize_groups)
+KERNELS = (adam, lion, lamb_step, quantize_groups, dequantize_groups, step_8bit, dequantize_4bit)
 
 
 def check(name: str) -> str | None:

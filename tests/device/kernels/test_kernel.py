@@ -29,7 +29,8 @@ def assert_right(kernel, dtype=torch.float32):
 
 
 def test_every_shipped_kernel_passes_its_check():
-    assert check_all() == dict.fromkeys(["Adam", "Lion", "Lamb", "Quantize", "Dequantize"])
+    names = ["Adam", "Lion", "Lamb", "Quantize", "Dequantize", "Step8bit", "Dequantize4bit"]
+    assert check_all() == dict.fromkeys(names)
 
 
 @pytest.mark.parametrize(
