@@ -13,7 +13,7 @@ from ds_mps.bench.report import Report
 from ds_mps.bench.timing import interleave
 from ds_mps.offload import adagrad, adam, async_io, lion, uncached
 
-COLUMNS = ("operation", "ms", "plain ms", "time ratio", "GB/s", "plain GB/s", "goal")
+COLUMNS = ("operation", "ms", "plain ms", "time ratio", "GB/s", "plain GB/s")
 # As in configs/deepspeed/zero3-ssd.json: its threads, and files the size of a sub-group's tensors.
 _THREADS, _FILE_BYTES = 4, 16 * 2**20
 
@@ -35,7 +35,7 @@ def run(args: argparse.Namespace) -> Report:
 
 def _row(operation: str, seconds: float, plain: float, goal: str) -> dict[str, Any]:
     times = {"ms": seconds * 1e3, "plain ms": plain * 1e3, "time ratio": seconds / plain}
-    return {"operation": operation, **times, "goal": goal}
+    return {"operation": operation, **times, "goal": goal}  # The goal is for --json only.
 
 
 def _optimizers(elements: int, rounds: int) -> Iterator[dict[str, Any]]:
