@@ -1,5 +1,6 @@
 """examples/finetune_chat.py, from chats to a merged model. `-s` shows the figures that its page quotes."""
 
+import json
 import re
 import shutil
 import sys
@@ -11,7 +12,7 @@ from safetensors.torch import load_file
 from integration.huggingface.launching import CONFIGS, launch
 from tests.support import chats, tiny
 from tests.support.huggingface import fresh_accelerate
-from tests.support.processes import ROOT, run
+from tests.support.processes import ROOT, free_port, run
 
 SCRIPT = ROOT / "examples/finetune_chat.py"
 SHORT = ["--steps=4", "--save-steps=2", "--accumulation=1", "--batch-size=2", "--learning-rate=1e-2"]
@@ -108,6 +109,25 @@ def test_it_runs_on_two_ranks(model, tmp_path, config, method):
     assert {name: value.shape for name, value in weights[0].items()} == {
         name: value.shape for name, value in weights[1].items()
     }
+
+
+@slow
+def test_it_runs_with_its_frozen_weights_on_the_ssd(tmp_path):
+    chats.save_model(tmp_path / "model", width=768)  # DeepSpeed swaps what reaches 1 MiB.
+    config = json.loads((ROOT / "configs/deepspeed/zero3-ssd-lora.json").read_text())
+    config["zero_optimization"]["offload_param"] |= {"nvme_path": str(tmp_path / "ssd"), "buffer_size": 1e6}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    flags = [
+        "--model=model",
+        "--deepspeed=config.json",
+        "--steps=2",
+        "--accumulation=1",
+        "--learning-rate=1e-3",
+    ]
+    assert_learned(run(["deepspeed", f"--master_port={free_port()}", SCRIPT, *flags], cwd=tmp_path).stdout)
+    assert len(list(tmp_path.rglob("*_param.tensor.swp"))) == 7
+    merged, untrained = logit_gaps(tmp_path / "model", tmp_path / "chat-output")
+    assert merged < untrained / 10  # Its logits are in bfloat16.
 
 
 @slow

@@ -13,7 +13,7 @@ class ReadsItsChildsDtype(training.Classifier):
 
 @pytest.mark.needs_patches("zero3-adapter-resume")
 def test_it_resumes_with_small_weights_kept_gathered(ranks, tmp_path):
-    settings = config(3, zero={"stage3_param_persistence_threshold": 10**4})
+    settings = config(3, zero={"stage3_param_persistence_threshold": 10**4, "stage3_prefetch_bucket_size": 0})
     options = {"model_class": ReadsItsChildsDtype}
     [expected] = ranks(1).run(train, settings, 4, **options)
     [actual] = ranks(1).run(train_with_a_restart, settings, tmp_path, 4, **options)
