@@ -8,7 +8,7 @@ from tests.support.offload import config, train, train_with_a_restart
 
 class ReadsItsChildsDtype(training.Classifier):
     def forward(self, inputs, labels):
-        return super().forward(inputs.to(self.layers[0].weight.dtype), labels)
+        return super().forward(inputs.to(self.layers[3].weight.dtype), labels)
 
 
 @pytest.mark.needs_patches("zero3-adapter-resume")
