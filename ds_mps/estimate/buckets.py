@@ -1,5 +1,7 @@
 """How large DeepSpeed's buckets are on a Mac. Configs written for CUDA ask for gigabytes, for any model."""
 
+from typing import Any
+
 from ds_mps.device import element_limit
 
 # Reducing a bucket takes about as much again. Larger buckets are no faster: they travel in chunks anyway.
@@ -15,3 +17,10 @@ def largest_bucket(budget: int, width: int, copies: int = 1) -> int:
 def bucket_elements(asked: int, trained: int, budget: int, width: int, copies: int = 1) -> int:
     """What a gradient bucket gets when the config asks for `asked`, and `trained` parameters pass through."""
     return max(1, min(asked, trained, largest_bucket(budget, width, copies)))
+
+
+def width_and_copies(engine: Any) -> tuple[int, int]:
+    """The bytes in an element of a DeepSpeed engine's gradient bucket, and how many such buckets it has."""
+    stage, (model, accumulation) = engine.zero_optimization_stage(), engine.get_data_types()
+    dtype = {1: accumulation, 3: engine.communication_data_type}.get(stage, model)
+    return dtype.itemsize, 2 if stage in (1, 2) and engine.zero_overlap_comm() else 1

@@ -1,25 +1,39 @@
-"""Warns, before an engine allocates anything, of model states that cannot fit."""
+"""Warns, before training allocates anything, of model states that cannot fit."""
 
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ds_mps.device import memory
 from ds_mps.diloco.options import from_deepspeed_config
+from ds_mps.estimate import buckets
 from ds_mps.estimate.footprint import FP32, Place, Setup, in_words, model_states
 from ds_mps.log import warn_once
 
 
-def _optimizer_states(engine: Any) -> int:
+def _states_by_name(name: str, options: Mapping[str, Any]) -> int:
     """Numbers kept for each parameter. An optimizer that we do not know counts as keeping none."""
-    optimizer = engine.client_optimizer
-    name = (type(optimizer).__name__ if optimizer is not None else engine.optimizer_name() or "").lower()
+    name = name.lower()
     if "8bit" in name:
         return 0
     if "adam" in name or "lamb" in name:
         return 2
     if name == "sgd":
-        options = optimizer.defaults if optimizer is not None else engine.optimizer_params() or {}
         return 1 if options.get("momentum") else 0
     return 1 if any(kind in name for kind in ("lion", "adagrad", "muon", "rmsprop")) else 0
+
+
+def _states_of(optimizer: Any) -> int:
+    optimizer = getattr(optimizer, "optimizer", optimizer)  # Accelerate's wrapper
+    # bitsandbytes' classes take the width as an argument, whatever their name says.
+    if getattr(getattr(optimizer, "args", None), "optim_bits", None) == 8:
+        return 0
+    return _states_by_name(type(optimizer).__name__, getattr(optimizer, "defaults", {}))
+
+
+def _optimizer_states(engine: Any) -> int:
+    if engine.client_optimizer is not None:
+        return _states_of(engine.client_optimizer)
+    return _states_by_name(engine.optimizer_name() or "", engine.optimizer_params() or {})
 
 
 def _count(parameters: Any) -> int:
@@ -58,19 +72,61 @@ def setup_of(engine: Any, model: Any) -> Setup:
     )
 
 
+def _bucket_bytes(engine: Any, trained: int, budget: int) -> int:
+    width, copies = buckets.width_and_copies(engine)
+    asked = engine.zero_reduce_bucket_size() if engine.zero_optimization() else trained
+    return buckets.bucket_elements(asked, trained, budget, width, copies) * width * copies if trained else 0
+
+
 def warn_if_too_big(engine: Any, model: Any) -> None:
+    """For a DeepSpeed engine."""
     if not _count(model.parameters()):
         return
     setup = setup_of(engine, model)
-    needed, budget = model_states(setup), memory.budget()
-    if needed <= budget:
-        return
     offloads_to_cpu = "cpu" in (setup.optimizer_offload, setup.parameter_offload)
-    warn_once(
-        f"The model states alone (weights, gradients and optimizer) need {in_words(needed)} on this rank "
-        f"with ZeRO stage {setup.stage}, which is {in_words(needed - budget)} more than its budget of "
-        f"{in_words(budget)}. macOS may swap heavily, or kill the job with no traceback. "
-        + ("CPU offload frees nothing, since CPU and GPU share one memory. " if offloads_to_cpu else "")
-        + f"Run `ds-mps estimate {setup.frozen + setup.trained}` to see what fits: a higher stage, more "
-        "Macs, LoRA or SSD offload."
+    _warn_if_over_budget(
+        model_states(setup) + _bucket_bytes(engine, setup.trained, memory.budget()),
+        f"with ZeRO stage {setup.stage}",
+        setup.frozen + setup.trained,
+        "CPU offload frees nothing, since CPU and GPU share one memory. " if offloads_to_cpu else "",
     )
+
+
+def warn_if_too_big_for_torch(
+    models: Sequence[Any], optimizers: Sequence[Any], shards: int = 1, has_buckets: bool = False
+) -> None:
+    """For torch's own training, where gradients and optimizer states have each weight's dtype.
+
+    FSDP divides all of it into `shards`. DDP `has_buckets`, which hold a second copy of the gradients.
+    """
+    states = {
+        parameter: _states_of(optimizer)
+        for optimizer in optimizers
+        for group in optimizer.param_groups
+        for parameter in group["params"]
+        if parameter.requires_grad
+    }
+    parameters = {parameter for model in models for parameter in model.parameters()}
+    needed = sum(_bytes_here(each, shards) for each in parameters)
+    needed += sum(_bytes_here(each, shards) * (1 + has_buckets + count) for each, count in states.items())
+    how = "with FSDP" if shards > 1 else "with DDP" if has_buckets else "without sharding"
+    _warn_if_over_budget(needed, how, _count(parameters))
+
+
+def _bytes_here(parameter: Any, shards: int) -> int:
+    if hasattr(parameter, "to_local"):  # A DTensor, which is sharded already.
+        return int(parameter.to_local().nbytes)
+    # Weights on the meta device stay on disk, unless FSDP is about to load its shards of them.
+    return 0 if parameter.is_meta and shards == 1 else int(parameter.nbytes) // shards
+
+
+def _warn_if_over_budget(needed: int, how: str, parameters: int, note: str = "") -> None:
+    budget = memory.budget()
+    if needed > budget:
+        warn_once(
+            f"The model states alone (weights, gradients, their buckets and the optimizer) need "
+            f"{in_words(needed)} on this rank {how}, which is {in_words(needed - budget)} more than its "
+            f"budget of {in_words(budget)}. macOS may swap heavily, or kill the job with no traceback. {note}"
+            f"Run `ds-mps estimate {parameters}` to see what fits: a higher ZeRO stage, more Macs, LoRA or "
+            "SSD offload."
+        )
