@@ -1,5 +1,6 @@
-"""Without ZeRO, DeepSpeed unscales fp16 gradients that it never scaled. Seen in 0.20.3."""
+"""DeepSpeed unscales fp16 gradients by a scale that the loss did not have. Seen in 0.20.3."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -45,3 +46,40 @@ def scale_fp16_loss_without_zero(
         loss = loss.float().clone()
         loss.register_hook(lambda gradient: gradient.new_full(gradient.shape, float(scale)))
     return original(engine, loss, retain_graph=retain_graph, scale_wrt_gas=scale_wrt_gas)
+
+
+GROWTH = Group(
+    "fp16-scale-growth",
+    "fp16 with a dynamic loss scale",
+    needed_by=entry_points.DEEPSPEED_CONFIG,
+    when=lambda config: config.float16_config.enabled,
+)
+_TOO_EARLY: dict[str, Any] = {
+    "why": "A step that doubles the loss scale does so before it unscales, and so halves its gradients.",
+    "remove_when": "DeepSpeed unscales by the scale that the backward pass used.",
+}
+
+
+def put_off_growth(original: Callable[..., None], optimizer: Any, *args: Any, **kwargs: Any) -> None:
+    is_dynamic = getattr(optimizer, "loss_scale_config", optimizer).dynamic_loss_scale
+    if is_dynamic and not any([*args, *kwargs.values()]):  # The one argument says whether it overflowed.
+        optimizer._grow_scale = functools.partial(original, optimizer, *args, **kwargs)
+    else:
+        original(optimizer, *args, **kwargs)
+
+
+def grow_after_step(original: Callable[..., Any], optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+    result = original(optimizer, *args, **kwargs)
+    if grow := vars(optimizer).pop("_grow_scale", None):
+        grow()
+    return result
+
+
+for _wrapper in (
+    _OPTIMIZER,
+    "deepspeed.runtime.fp16.unfused_optimizer:FP16_UnfusedOptimizer",
+    "deepspeed.runtime.zero.stage_1_and_2:DeepSpeedZeroOptimizer",
+    "deepspeed.runtime.zero.stage3:DeepSpeedZeroOptimizer_Stage3",
+):
+    GROWTH.patch(f"{_wrapper}._update_scale", **_TOO_EARLY)(put_off_growth)
+    GROWTH.patch(f"{_wrapper}.step", order=25, **_TOO_EARLY)(grow_after_step)
