@@ -6,11 +6,22 @@ DeepSpeed names its swap files by rank and position alone, so each job would rea
 import errno
 import fcntl
 import os
+from pathlib import Path
 
 from ds_mps.errors import ConfigError
 
 # Open for the life of the process, since closing any descriptor of a file drops the lock on it.
 _locks: dict[str, int] = {}
+
+
+def expand_home(folder: Path) -> Path:
+    """No shell reads a JSON config, so a leading ~ is still there."""
+    try:
+        return folder.expanduser()
+    except RuntimeError:
+        raise ConfigError(
+            f'The nvme_path "{folder}" names no user\'s home folder. Start it with "~/" for your own.'
+        ) from None
 
 
 def lock_swap_folder(folder: str | os.PathLike[str], name: str) -> bool:

@@ -9,8 +9,8 @@ from ds_mps.offload.patches import PARAMETER_SWAPPER, STAGE3, offloads_to_ssd
 from ds_mps.patching import Group, entry_points
 
 _SHARED_FOLDER: dict[str, Any] = {
-    "why": "Two jobs with one nvme_path overwrite each other's weights.",
-    "remove_when": "DeepSpeed locks its swap folders or gives each a name of its own.",
+    "why": "Two jobs with one nvme_path overwrite each other's weights, and a ~ in it is taken literally.",
+    "remove_when": "DeepSpeed locks its swap folders or gives each a name of its own, and expands ~.",
 }
 
 FOLDERS = Group("ssd-folders", "SSD offload", needed_by=entry_points.DEEPSPEED_CONFIG, when=offloads_to_ssd)
@@ -19,10 +19,11 @@ FOLDERS = Group("ssd-folders", "SSD offload", needed_by=entry_points.DEEPSPEED_C
 def _lock(swap_config: Any, kind: str) -> bool:
     from deepspeed import comm
 
-    from ds_mps.offload.swap_folder import lock_swap_folder
+    from ds_mps.offload.swap_folder import expand_home, lock_swap_folder
 
     if swap_config.nvme_path is None:
         raise ConfigError('Offload to "nvme" needs a folder. Add "nvme_path" beside "device" in the config.')
+    swap_config.nvme_path = expand_home(swap_config.nvme_path)  # DeepSpeed reads it next.
     return lock_swap_folder(swap_config.nvme_path, f"{kind}-rank{comm.get_rank()}")
 
 
