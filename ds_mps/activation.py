@@ -34,6 +34,7 @@ PATCH_MODULES = {
         "compat.deepspeed.zeropp",
         "compat.deepspeed.advice",
         "upstream_fixes.zero_init_dynamo",
+        "upstream_fixes.adapter_resume",
         "upstream_fixes.pipeline_clipping",
         "upstream_fixes.fp16_loss_scale",
         "upstream_fixes.empty_first_step",

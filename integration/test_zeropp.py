@@ -85,6 +85,7 @@ BF16 = {"fp16": {"enabled": False}, "bf16": {"enabled": True}}
     ],
     ids=["fp16", "hpz", "bf16", "3 ranks", "4 ranks with hpz"],
 )
+@pytest.mark.needs_patches("quantized-weights", case="fp16")
 def test_sends_at_most_60_percent_and_keeps_the_documented_loss(ranks, world, hpz, changes):
     plain_losses, plain_bytes, _ = ranks(world).run(train, config(UNQUANTIZED, **changes))[0]
     losses, sent, skipped = ranks(world).run(train, config({"zero_hpz_partition_size": hpz}, **changes))[0]
@@ -94,7 +95,6 @@ def test_sends_at_most_60_percent_and_keeps_the_documented_loss(ranks, world, hp
     assert (sent <= 0.6 * plain_bytes, gap < LOSS_GAP, skipped) == (True, True, 0)
 
 
-@pytest.mark.needs_patches("quantized-weights")
 def test_one_rank_trains(ranks):
     [(plain, _, _)], [(losses, _, _)] = (ranks(1).run(train, config(zero), 5) for zero in (UNQUANTIZED, {}))
     assert losses == pytest.approx(plain, rel=LOSS_GAP)

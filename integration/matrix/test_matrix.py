@@ -14,7 +14,7 @@ def launches(request, ranks, tmp_path_factory):
     return Launches(selected, ranks, tmp_path_factory.mktemp)
 
 
-@pytest.mark.needs_patches("pipeline-clipping", case="pipeline-deepspeed2-zero0-fp32")
+@pytest.mark.needs_patches("pipeline-clipping", case="pipeline_tied-deepspeed2-zero0-fp32")
 @pytest.mark.needs_patches("profiler-parameters", "profiler-linear-layers", case="flops-deepspeed2-zero3")
 @pytest.mark.parametrize(
     "case", [pytest.param(case, id=case.name, marks=[pytest.mark.slow] * case.slow) for case in CASES]

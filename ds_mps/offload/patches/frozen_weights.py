@@ -5,7 +5,7 @@ from contextvars import ContextVar
 from typing import Any
 
 from ds_mps.log import warn_once
-from ds_mps.offload.patches import ENGINE, PARAMETER_SWAPPER, adapter_resume  # noqa: F401 (declares a group)
+from ds_mps.offload.patches import ENGINE, PARAMETER_SWAPPER
 from ds_mps.patching import Group, entry_points
 
 _PARAMETERS = "deepspeed.runtime.zero.partition_parameters"
