@@ -20,8 +20,9 @@ class Setup:
     optimizer_offload: Place = "none"
     parameter_offload: Place = "none"
     master_width: int = FP32
-    state_width: int = FP32
+    state_width: float = FP32
     outer_width: int = 0  # bytes of DiLoCo's outer state for each trained parameter
+    frozen_width: float | None = None  # the mean over frozen weights, if it is not `width`
 
 
 def model_states(setup: Setup) -> int:
@@ -41,7 +42,8 @@ def on_ssd(setup: Setup) -> int:
 
 
 def _weights(setup: Setup) -> float:
-    return (setup.frozen + setup.trained) * setup.width / (setup.ranks if setup.stage == 3 else 1)
+    whole = setup.frozen * (setup.frozen_width or setup.width) + setup.trained * setup.width
+    return whole / (setup.ranks if setup.stage == 3 else 1)
 
 
 def _optimizer(setup: Setup) -> float:

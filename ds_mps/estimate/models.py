@@ -1,100 +1,185 @@
-"""The size of a model, from a parameter count, a folder or a hub name. No weights are loaded."""
+"""A model's size and architecture, from a parameter count, a folder or a hub name. No weights are loaded."""
 
+import copy
 import json
 import math
+import os
 import re
-import struct
+import shlex
+import tempfile
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from ds_mps.errors import ConfigError
+from ds_mps.estimate import weight_files
+from ds_mps.estimate.workload import USUAL_LORA_RANK
 
-_COUNT = re.compile(r"(-?\d[\d_]*(?:\.\d+)?(?:e\+?\d{1,2})?)\s*([kmbt]?)")
+_COUNT = re.compile(r"(-?\d[\d_]*(?:\.\d+)?(?:e\+?\d+)?)\s*([kmbt]?)")
+_HUB_NAME = re.compile(r"\w[\w.-]{0,95}(/[\w.-]{1,96})?")
 _EXAMPLES = (
     "a count such as 7B or 350M, a folder with a config.json, or a hub name such as openai-community/gpt2"
 )
+_MOST_PARAMETERS = 10**15
+# The heads to assume, in this order, when a config names none. Many encoders have a causal one too.
+_HEADS = ("SEQ_TO_SEQ_CAUSAL_LM", "SPEECH_SEQ_2_SEQ", "IMAGE_TEXT_TO_TEXT", "MASKED_LM", "CAUSAL_LM")
+# A typical decoder has width / 128 layers of 12 * width^2 weights, and two tables of 32,000 embeddings.
+_HEAD_WIDTH, _WORDS = 128, 32_000
 
 
 class ModelSize(NamedTuple):
     parameters: int
     largest_tensor: int
     lora_parameters: int  # for each unit of LoRA's rank, with an adapter on every linear layer but the head
-    guessed: bool = False  # whether the last two come from the proportions of a typical transformer
+    linear_weights: int  # in those same layers, which are the ones that get quantized
+    embeddings: int
+    guessed: bool = False  # whether all but the first come from the proportions of a typical transformer
 
 
-def size_of(model: str) -> ModelSize:
-    text = model.strip().lower()
-    count = _COUNT.fullmatch(re.sub(r",(?=\d{3}(?!\d))", "", text))
-    path = Path(model).expanduser()
-    if text and path.is_file() and path.name == "config.json":
-        path = path.parent
-    if text and (path / "config.json").is_file():
-        return _from_config(str(path))
-    if text and path.is_dir() and (files := sorted(path.glob("*.safetensors"))):
-        return _from_safetensors(files)
-    if count:
-        return _from_count(float(count[1].replace("_", "")) * 1000 ** " kmbt".index(count[2] or " "), model)
-    if path.exists() or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", model):
-        raise ConfigError(f"{model!r} is not a model. Give {_EXAMPLES}.")
-    return _from_config(model)
+class Model(NamedTuple):
+    size: ModelSize
+    config: Any = None  # transformers' config, if the architecture is known
+
+
+def read_model(name: str) -> Model:
+    # os.path answers "no" for a name that the system refuses, where pathlib raises.
+    folder = os.path.expanduser(name) if name.strip() and "\0" not in name else ""
+    if os.path.isfile(folder) and os.path.basename(folder) in ("config.json", "adapter_config.json"):
+        folder = os.path.dirname(folder) or "."
+    if os.path.isdir(folder) and (model := _from_folder(Path(folder))):
+        return model
+    if count := _COUNT.fullmatch(re.sub(r",(?=\d{3}(?!\d))", "", name.strip().lower())):
+        scale = 1000 ** " kmbt".index(count[2] or " ")
+        return Model(_from_count(float(count[1].replace("_", "")) * scale, name))
+    if os.path.exists(folder) or not _HUB_NAME.fullmatch(name):
+        raise ConfigError(f"{name!r} is not a model. Give {_EXAMPLES}.")
+    return _from_config(name)
+
+
+def _from_folder(folder: Path) -> Model | None:
+    if os.path.isfile(folder / "config.json"):
+        try:
+            return _from_config(str(folder))
+        except ConfigError:
+            if not weight_files.in_folder(folder):
+                raise
+    elif os.path.isfile(folder / "adapter_config.json"):
+        raise ConfigError(f"{folder} holds a LoRA adapter, not a model. {_for_base_model(folder)}")
+    files = weight_files.in_folder(folder)
+    return Model(_from_shapes(weight_files.shapes_in(files))) if files else None
+
+
+def _for_base_model(adapter: Path) -> str:
+    try:
+        config = json.loads((adapter / "adapter_config.json").read_bytes())
+        base, rank = config["base_model_name_or_path"] or "BASE_MODEL", int(config["r"])
+    except (OSError, ValueError, KeyError, TypeError):
+        base, rank = "BASE_MODEL", USUAL_LORA_RANK
+    return f"Name its base model: ds-mps estimate {shlex.quote(str(base))} --lora {rank}"
 
 
 def _from_count(count: float, text: str) -> ModelSize:
     if count < 1000:
         raise ConfigError(f"{text!r} is too few parameters for a model. For billions, add a B, as in 7B.")
-    # A typical decoder has width / 128 layers of 12 * width^2 weights, and 32,000 embeddings.
-    width = (count * 128 / 12) ** (1 / 3)
-    lora = 18 * width * width / 128
-    return ModelSize(round(count), round(min(32_000 * width, count / 3)), round(lora), guessed=True)
+    if count > _MOST_PARAMETERS:
+        raise ConfigError(f"{text!r} is too many parameters for a model. Give a count such as 7B.")
+    width = _typical_width(count)
+    table = round(min(_WORDS * width, count / 3))
+    lora = round(18 * width * width / _HEAD_WIDTH)
+    return ModelSize(round(count), table, lora, round(count) - 2 * table, table, guessed=True)
 
 
-def _from_safetensors(files: list[Path]) -> ModelSize:
-    shapes: dict[str, list[int]] = {}
-    for path in files:
-        try:
-            with path.open("rb") as file:
-                (length,) = struct.unpack("<Q", file.read(8))
-                header = json.loads(file.read(min(length, 10**8)))
-            shapes |= {name: entry["shape"] for name, entry in header.items() if name != "__metadata__"}
-        except (OSError, ValueError, struct.error, KeyError, TypeError, AttributeError):
-            raise ConfigError(f"{path} is not a whole safetensors file. Download it again.") from None
+def _typical_width(count: float) -> float:
+    return (count * _HEAD_WIDTH / 12) ** (1 / 3)
+
+
+def typical_config(size: ModelSize) -> Any:
+    """A Llama of about this size, to trace when only a count is known."""
+    heads = max(1, round(_typical_width(size.parameters) / _HEAD_WIDTH))
+    width = heads * _HEAD_WIDTH
+    return _transformers("Tracing activations").LlamaConfig(
+        hidden_size=width,
+        intermediate_size=width * 8 // 3,
+        num_attention_heads=heads,
+        num_hidden_layers=max(1, round(size.linear_weights / (12 * width**2))),
+        vocab_size=_WORDS,
+        max_position_embeddings=32_768,
+    )
+
+
+def _from_shapes(shapes: dict[str, list[int]]) -> ModelSize:
     sizes = [math.prod(shape) for shape in shapes.values()]
-    linear = [
-        shape for name, shape in shapes.items() if len(shape) == 2 and not re.search("embed|head", name)
-    ]
-    return ModelSize(sum(sizes), max(sizes, default=0), sum(map(sum, linear)))
+    tables = {name: shape for name, shape in shapes.items() if len(shape) == 2}
+    linear = [shape for name, shape in tables.items() if not re.search("embed|head|wte|wpe", name)]
+    embeddings = sum(math.prod(shape) for name, shape in tables.items() if re.search("embed|wte|wpe", name))
+    return ModelSize(sum(sizes), max(sizes), sum(map(sum, linear)), sum(map(math.prod, linear)), embeddings)
 
 
-def _from_config(name: str) -> ModelSize:
+def _transformers(purpose: str) -> Any:
     try:
         import transformers
     except ImportError:
-        raise ConfigError(
-            f"Reading the model {name} takes transformers. Run `pip install transformers`, or give a "
-            "parameter count such as 7B."
-        ) from None
-    import torch
+        raise ConfigError(f"{purpose} takes transformers. Run `pip install transformers`.") from None
+    return transformers
 
+
+def _from_config(name: str) -> Model:
+    load = _transformers(
+        f"A count such as 7B needs nothing more, but reading {name}"
+    ).AutoConfig.from_pretrained
     try:
-        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
-        named = (getattr(transformers, architecture, None) for architecture in config.architectures or [])
-        model_class = next(filter(None, named), None)
-        with torch.device("meta"):
-            model = model_class(config) if model_class else transformers.AutoModel.from_config(config)
+        if os.path.isdir(name):
+            with tempfile.TemporaryDirectory() as plain:  # transformers refuses a byte order mark.
+                text = json.dumps(json.loads(Path(name, "config.json").read_bytes()))
+                Path(plain, "config.json").write_text(text)
+                config = load(plain, trust_remote_code=False)
+        else:
+            config = load(name, trust_remote_code=False)
+        return Model(of_module(skeleton(config)), config)
     except Exception as error:  # The hub client and each architecture have errors of their own.
-        if files := sorted(Path(name).glob("*.safetensors")):
-            return _from_safetensors(files)
-        reason = str(error).strip().partition("\n")[0].rstrip(".")
+        reason = re.sub(re.escape(tempfile.gettempdir()) + r"/tmp\w+", "its config.json", first_line(error))
         raise ConfigError(f"Cannot read the model {name}: {reason}. Give {_EXAMPLES}.") from None
-    return of_module(model)
+
+
+def first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
+
+
+def skeleton(config: Any) -> Any:
+    """The model with its head, on the meta device."""
+    import torch
+    import transformers
+
+    named = (getattr(transformers, str(name), None) for name in config.architectures or [])
+    classes: list[Any] = [
+        each for each in named if isinstance(each, type) and issubclass(each, torch.nn.Module)
+    ]
+    if not classes:
+        mappings = [getattr(transformers, f"MODEL_FOR_{head}_MAPPING") for head in _HEADS]
+        classes = [next((m for m in mappings if type(config) in m), transformers.MODEL_MAPPING)[type(config)]]
+    config = copy.deepcopy(config)
+    if config._attn_implementation != "eager":  # Others need CUDA, or name code to fetch from the hub.
+        config._attn_implementation = None
+    with torch.device("meta"):
+        return classes[0]._from_config(config)
+
+
+def linear_layers(model: Any) -> dict[str, Any]:
+    """Those that LoRA adapts and bitsandbytes quantizes: all but the head. GPT-2 calls its own Conv1D."""
+    head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
+    return {
+        name: each
+        for name, each in model.named_modules()
+        if each is not head and _is(each, "Linear", "Conv1D")
+    }
+
+
+def _is(module: Any, *class_names: str) -> bool:
+    return any(base.__name__ in class_names for base in type(module).__mro__)
 
 
 def of_module(model: Any) -> ModelSize:
     sizes = [parameter.numel() for parameter in model.parameters()]  # A tied weight comes once.
-    head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
-    linear = [
-        module
-        for module in model.modules()
-        if module is not head and any(base.__name__ in ("Linear", "Conv1D") for base in type(module).__mro__)
-    ]
-    return ModelSize(sum(sizes), max(sizes), sum(sum(module.weight.shape) for module in linear))
+    linear = [module.weight.shape for module in linear_layers(model).values()]
+    tables = {module.weight for module in model.modules() if _is(module, "Embedding")}
+    embeddings = sum(table.numel() for table in tables)
+    return ModelSize(sum(sizes), max(sizes), sum(map(sum, linear)), sum(map(math.prod, linear)), embeddings)

@@ -1,15 +1,16 @@
 """The ways to train a model, simplest first: the DeepSpeed config of each, and its peak memory."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from ds_mps.estimate.buckets import bucket_elements, largest_bucket
 from ds_mps.estimate.footprint import FP32, Place, Setup, model_states
 from ds_mps.estimate.models import ModelSize
+from ds_mps.estimate.workload import WIDTHS, Workload
 
-if TYPE_CHECKING:
-    from ds_mps.diloco.options import Options
-
-WIDTHS = {"fp32": 4, "bf16": 2, "fp16": 2}
+# Bytes for each number, with bitsandbytes' fp32 scale for each block of them.
+NF4_WIDTH, _8BIT_WIDTH = 1 / 2 + FP32 / 64, 1 + FP32 / 256
+_PIECE, _PIECE_BYTES = 2**24, 24  # Its fp32 step takes this many elements at once, with six temporaries.
 # In elements. DeepSpeed's defaults are 10 to 20 times these, and cost gigabytes whatever the model.
 BUCKET = 50_000_000
 SSD_BUCKET = 4_000_000  # Every swap buffer grows with it.
@@ -29,6 +30,7 @@ class Strategy:
     parameter_offload: Place = "none"
 
 
+PLAIN = Strategy("No DeepSpeed", 0)  # Trainer or Accelerate alone, which use DDP for several ranks.
 STRATEGIES = (
     Strategy("ZeRO-0", 0),
     Strategy("ZeRO-1", 1),
@@ -44,63 +46,105 @@ STRATEGIES = (
 class Candidate:
     model: ModelSize
     strategy: Strategy
-    dtype: str
+    workload: Workload
     ranks: int
-    lora_rank: int | None = None
-    diloco: "Options | None" = None
+    budget: int  # one rank's
+
+    @property
+    def weight_dtype(self) -> str:
+        """Without DeepSpeed's master weights, torch refuses to train weights that are stored in fp16."""
+        job = self.workload
+        return "fp32" if self.strategy is PLAIN and job.dtype == "fp16" and not job.lora_rank else job.dtype
 
     @property
     def setup(self) -> Setup:
-        lora = self.lora_rank is not None
+        model, job, plain = self.model, self.workload, self.strategy is PLAIN
+        stored = WIDTHS[self.weight_dtype]
+        width = FP32 if plain and job.lora_rank else stored  # PEFT makes adapters fp32; DeepSpeed casts them.
+        quantized = model.linear_weights / model.parameters if job.quantize else 0
+        state_width: float = width if plain else FP32
+        if job.optimizer == "adamw_8bit":  # Trainer keeps embeddings' state in fp32. ZeRO flattens them away.
+            exempt = model.embeddings / model.parameters if plain and not job.lora_rank else 0
+            state_width = exempt * FP32 + (1 - exempt) * _8BIT_WIDTH
         return Setup(
-            frozen=self.model.parameters if lora else 0,
-            trained=self.model.lora_parameters * (self.lora_rank or 0) if lora else self.model.parameters,
+            frozen=model.parameters if job.lora_rank else 0,
+            trained=model.lora_parameters * job.lora_rank if job.lora_rank else model.parameters,
             stage=self.strategy.stage,
-            width=WIDTHS[self.dtype],
-            ranks=1 if self.diloco else self.ranks,  # Each of DiLoCo's workers holds a whole replica.
+            width=width,
+            ranks=1 if job.diloco else self.ranks,  # Each of DiLoCo's workers holds a whole replica.
+            optimizer_states=0 if job.optimizer == "sgd" else 2,
             optimizer_offload=self.strategy.optimizer_offload,
             parameter_offload=self.strategy.parameter_offload,
-            outer_width=self.diloco.state_bytes if self.diloco else 0,
+            master_width=0 if plain else FP32,
+            state_width=state_width,
+            outer_width=job.diloco.state_bytes if job.diloco else 0,
+            frozen_width=quantized * NF4_WIDTH + (1 - quantized) * stored,
         )
 
     @property
     def _bucket(self) -> int:
         most = SSD_BUCKET if self.strategy.optimizer_offload == "nvme" else BUCKET
+        most = min(most, largest_bucket(self.budget, WIDTHS[self.workload.dtype]))
         return min(most, max(1, self.model.parameters // 20))
+
+    @property
+    def _gradient_bucket(self) -> int:
+        return bucket_elements(self._bucket, self.setup.trained, self.budget, WIDTHS[self.workload.dtype])
 
     @property
     def _largest_shard(self) -> int:
         return -(-self.model.largest_tensor // self.ranks)
 
-    def peak(self) -> int:
-        """Model states and DeepSpeed's working buffers under `config()`, for one rank. No activations."""
+    def peak(self, activations: int = 0) -> int:
+        """One rank's bytes under `config()`. Activations are gone by the time the optimizer steps."""
+        backward, step = self._buffers()
+        return model_states(self.setup) + round(max(backward + activations, step))
+
+    def peak_before_activations(self) -> int:
+        return model_states(self.setup) + round(self._buffers()[0])
+
+    def _buffers(self) -> tuple[float, float]:
+        """The bytes beyond the model states during the backward pass, and after it."""
+        return self._plain_buffers() if self.strategy is PLAIN else self._deepspeed_buffers()
+
+    def _plain_buffers(self) -> tuple[float, float]:
+        """DDP's copy of the gradients, and the temporaries of bitsandbytes' fp32 step for embeddings."""
+        setup, job = self.setup, self.workload
+        buckets = setup.trained * setup.width if self.ranks > 1 else 0
+        piecewise = job.optimizer == "adamw_8bit" and not job.lora_rank
+        return buckets, buckets + (_PIECE_BYTES * min(self.model.embeddings, _PIECE) if piecewise else 0)
+
+    def _deepspeed_buffers(self) -> tuple[float, float]:
         setup, bucket = self.setup, self._bucket
         width, trained, shard = setup.width, setup.trained, setup.trained / setup.ranks
         largest = self.model.largest_tensor
-        largest_trained = min(largest, trained) if self.lora_rank is None else 0
+        largest_trained = 0 if self.workload.lora_rank else min(largest, trained)
         # A gradient, the bucket that it goes into, and the copy that is reduced.
-        backward = width * 2 * (bucket + largest_trained)
+        backward: float = width * 2 * (self._gradient_bucket + largest_trained)
         to_fp32 = width + FP32 if width < FP32 else FP32  # A step flattens the gradients, then widens them.
-        working: float
+        step: float
+        always: float = 0
         if setup.stage == 0:
-            backward = width * min(trained, _PLAIN_BUCKET + largest_trained)
-            working = max(backward, 2 * FP32 * trained if width < FP32 else 0)
-        elif setup.stage < 3:
-            # Stage 1 holds whole gradients until the reduction; stage 2 a second shard when accumulating.
-            working = max(backward + width * (trained if setup.stage == 1 else shard), to_fp32 * shard)
+            reduction = width * min(trained, _PLAIN_BUCKET + largest_trained)
+            backward, step = 0, max(reduction, 2 * FP32 * trained if width < FP32 else 0)
+        elif setup.stage == 1:  # Gradients stay whole, in place of the shard, until they are reduced.
+            backward, step = width * (trained - shard), max(backward + width * trained, to_fp32 * shard)
+        elif setup.stage == 2:
+            backward += width * shard  # A second shard, when accumulating.
+            step = to_fp32 * shard
         else:
             group = min(shard, bucket + largest_trained / setup.ranks)  # A group ends after it overflows.
-            gathered = width * 2 * (bucket + largest)
-            working = max(backward + gathered, width * bucket + to_fp32 * group)
-            if setup.optimizer_offload == "cpu" and self.dtype == "bf16":
-                working += _CPU_ADAM_STAGING
+            backward += width * 2 * (bucket + largest)  # The weights that are gathered.
+            step = width * self._gradient_bucket + to_fp32 * group
+            if setup.optimizer_offload == "cpu" and self.workload.dtype == "bf16":
+                always += _CPU_ADAM_STAGING
             if setup.optimizer_offload == "nvme":
-                working += _OPTIMIZER_BUFFERS * FP32 * group
+                always += _OPTIMIZER_BUFFERS * FP32 * group
             if setup.parameter_offload == "nvme":
-                working += width * (_PARAMETER_BUFFERS * self._swap_buffer + group)
-        if self.diloco:
-            working += _OUTER_STEP_BYTES * min(trained, _OUTER_STEP_BUCKET)
-        return model_states(setup) + round(working)
+                always += width * (_PARAMETER_BUFFERS * self._swap_buffer + group)
+        if self.workload.diloco:
+            always += _OUTER_STEP_BYTES * min(trained, _OUTER_STEP_BUCKET)
+        return always + backward, always + step
 
     @property
     def _swap_buffer(self) -> int:
@@ -108,15 +152,16 @@ class Candidate:
 
     def config(self, ssd_folder: str, *, auto: bool = False) -> dict[str, Any]:
         """`auto` leaves the batch, clipping and optimizer to Trainer or Accelerate."""
-        strategy, bucket = self.strategy, self._bucket
+        strategy, job, bucket = self.strategy, self.workload, self._bucket
         zero: dict[str, Any] = {"stage": strategy.stage}
         if strategy.stage:
-            zero["reduce_bucket_size"] = bucket
+            zero["reduce_bucket_size"] = self._gradient_bucket
         if strategy.stage == 3:
             for key in ("prefetch_bucket_size", "max_live_parameters", "max_reuse_distance"):
                 zero[f"stage3_{key}"] = bucket
             zero["stage3_model_persistence_threshold"] = bucket // 10
             zero["sub_group_size"] = bucket
+            zero["stage3_gather_16bit_weights_on_model_save"] = True  # Or Trainer saves only the shards.
         elif strategy.stage:
             zero["allgather_bucket_size"] = bucket
         if strategy.optimizer_offload != "none":
@@ -130,25 +175,27 @@ class Candidate:
         config: dict[str, Any]
         if auto:
             config = dict.fromkeys(("train_batch_size", *batch, "gradient_clipping"), "auto")
-        else:  # An optimizer passed to deepspeed.initialize takes the place of this one.
-            config = {**dict.fromkeys(batch, 1), "optimizer": {"type": "AdamW", "params": {"lr": 2e-5}}}
+        else:
+            config = dict(zip(batch, (job.batch, job.accumulation), strict=True))
+        if job.optimizer != "adamw":  # The script supplies it.
+            config["zero_allow_untested_optimizer"] = True
+        elif not auto:  # An optimizer passed to deepspeed.initialize takes the place of this one.
+            config["optimizer"] = {"type": "AdamW", "params": {"lr": 2e-5}}
         config["zero_optimization"] = zero
-        if self.dtype != "fp32":
-            config[self.dtype] = {"enabled": True}
+        if job.dtype != "fp32":
+            config[job.dtype] = {"enabled": True}
         if strategy.optimizer_offload != "none":
             config["zero_force_ds_cpu_optimizer"] = False
-        if self.diloco:
-            config["ds_mps"] = {"diloco": {"every": self.diloco.every, "wire": self.diloco.wire}}
+        if job.diloco:
+            config["ds_mps"] = {"diloco": {"every": job.diloco.every, "wire": job.diloco.wire}}
         return config
 
 
-def plans_for(
-    model: ModelSize, dtype: str, ranks: int, lora_rank: int | None, wire: str | None
-) -> list[Candidate]:
-    """Simplest first. A `wire` asks for DiLoCo, which rules out ZeRO-3."""
-    if wire is None:
-        return [Candidate(model, strategy, dtype, ranks, lora_rank) for strategy in STRATEGIES]
-    from ds_mps.diloco.options import Options
-
-    whole = [strategy for strategy in STRATEGIES if strategy.stage < 3]
-    return [Candidate(model, strategy, dtype, ranks, lora_rank, Options(wire=wire)) for strategy in whole]
+def plans_for(model: ModelSize, workload: Workload, ranks: int, budget: int) -> list[Candidate]:
+    """Simplest first."""
+    strategies = [*STRATEGIES] if workload.diloco else [PLAIN, *STRATEGIES]
+    if workload.diloco or workload.quantize:  # Both need each weight whole on every rank.
+        strategies = [strategy for strategy in strategies if strategy.stage < 3]
+    if workload.optimizer != "adamw":  # The optimizers that run offloaded are DeepSpeed's own.
+        strategies = [strategy for strategy in strategies if strategy.optimizer_offload == "none"]
+    return [Candidate(model, strategy, workload, ranks, budget) for strategy in strategies]

@@ -1,27 +1,15 @@
 import json
+import re
+import shlex
+from pathlib import Path
 
 import pytest
-import safetensors.torch
 import torch
 
-from ds_mps.cli import main
 from ds_mps.doctor import remote_checks
-from ds_mps.errors import ConfigError
-from ds_mps.estimate.models import size_of
 
 GIB = 2**30
-
-
-@pytest.fixture
-def estimate(capsys):
-    def run(*args, code=0):
-        try:
-            assert main(["estimate", *map(str, args)]) == code
-        except SystemExit as refusal:
-            assert refusal.code == code
-        return "".join(capsys.readouterr())
-
-    return run
+CONFIGS = Path(__file__).parents[3] / "configs"
 
 
 def row(output, name):
@@ -29,47 +17,6 @@ def row(output, name):
     return (
         next(line for line in output.splitlines() if line.startswith(f"{name}  ")).removeprefix(name).split()
     )
-
-
-@pytest.mark.parametrize(
-    "text", ["7B", "7b", " 7 B", "7000M", "7e9", "7_000_000_000", "7,000,000,000", "0.007T"]
-)
-def test_counts_as_people_write_them(text):
-    assert size_of(text).parameters == 7 * 10**9
-
-
-@pytest.mark.parametrize("text", ["", "0", "7", "-7B", "1,5B", "./no/such/folder", "two words"])
-def test_what_is_no_model_is_refused(text):
-    with pytest.raises(ConfigError, match="7B"):
-        size_of(text)
-
-
-def test_folder_with_only_a_config_gives_the_counts_of_the_real_model_and_its_lora(tmp_path):
-    import peft
-    import transformers
-
-    shape = {"hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 4, "num_key_value_heads": 2}
-    config = transformers.LlamaConfig(num_hidden_layers=2, vocab_size=99, tie_word_embeddings=True, **shape)
-    model = transformers.LlamaForCausalLM(config)
-    model.save_pretrained(tmp_path)
-    parameters = model.num_parameters()
-    adapted = peft.get_peft_model(model, peft.LoraConfig(r=4, target_modules="all-linear"))
-    expected = (parameters, 99 * 32, adapted.get_nb_trainable_parameters()[0] // 4, False)
-    weights = (tmp_path / "model.safetensors").rename(tmp_path / "hidden")
-    assert size_of(str(tmp_path)) == expected
-
-    (tmp_path / "config.json").write_text('{"model_type": "invented"}')
-    with pytest.raises(ConfigError, match="Cannot read the model"):
-        size_of(str(tmp_path))
-    weights.rename(tmp_path / "model.safetensors")
-    assert size_of(str(tmp_path)) == expected
-
-
-def test_damaged_weights_are_named(tmp_path):
-    whole = safetensors.torch.save({"weight": torch.zeros(3, 3)})
-    (tmp_path / "model.safetensors").write_bytes(whole[:20])
-    with pytest.raises(ConfigError, match="not a whole safetensors file"):
-        size_of(str(tmp_path))
 
 
 def test_table_shows_the_textbook_bytes_and_cpu_offload_frees_nothing(estimate):
@@ -110,6 +57,7 @@ def test_written_config_is_the_simplest_that_fits(estimate, tmp_path, options, s
     config = json.loads((tmp_path / "ds.json").read_text())
     zero = config["zero_optimization"]
     assert (zero["stage"], config["bf16"]) == (stage, {"enabled": True})
+    assert zero.get("stage3_gather_16bit_weights_on_model_save", False) == (stage == 3)
     paths = {key: value["nvme_path"] for key, value in zero.items() if key.startswith("offload")}
     assert paths == dict.fromkeys(offloads, "/Volumes/My SSD")
 
@@ -154,8 +102,53 @@ def test_nothing_is_written_when_nothing_fits_or_the_file_exists(estimate, tmp_p
         (["--macs", "0"], 2, "from 1 up"),
         (["--memory", "16"], 2, "with its unit"),
         (["--macs", "2", "--hosts", "a,b"], 1, "Give one of them"),
+        (["--quantize", "nf4"], 1, "Add --lora 16"),
+        (["--tokens", "9" * 400], 2, "at most"),
+        (["--memory", "9" * 400], 2, "with its unit"),
+        (["--write", "x" * 5000], 1, "Cannot write"),
         (["--write", "/no/such/folder/ds.json"], 1, "Cannot write"),
     ],
+    ids=lambda value: str(value)[:30],
 )
 def test_bad_options(estimate, options, code, message):
     assert message in estimate("10M", *options, code=code)
+
+
+def test_without_deepspeed_bf16_takes_eight_bytes_or_six_with_8bit_state_and_ddp_two_more(estimate):
+    assert row(estimate(GIB, "--memory", "64GiB"), "No DeepSpeed")[3:5] == ["8.0", "8.0"]
+    assert row(estimate(GIB, "--memory", "64GiB", "--macs", 2), "No DeepSpeed")[3:5] == ["8.0", "10.0"]
+    output = estimate(1000 * GIB, "--memory", "64GiB", "--optimizer", "adamw_8bit")
+    states = [float(row(output, name)[3].replace(",", "")) / 1000 for name in ("No DeepSpeed", "ZeRO-2")]
+    assert states == pytest.approx([6.03, 10.03], abs=0.01)
+
+
+def test_next_commands_lead_from_no_fit_to_a_launch(estimate, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    command, seen = ["ds-mps", "estimate", "70B", "--memory", "10.5GiB"], []
+    while command[:2] == ["ds-mps", "estimate"] and len(seen) < 5:
+        command = shlex.split(estimate(*command[2:]).splitlines()[-1])
+        seen.append(shlex.join(command))
+    assert seen == [
+        "ds-mps estimate 70B --memory 10.5GiB --lora 16",
+        "ds-mps estimate 70B --memory 10.5GiB --lora 16 --write ds.json --auto",
+        "deepspeed train.py --deepspeed ds.json",
+    ]
+    assert (tmp_path / "ds.json").exists()
+
+
+def test_json_is_all_that_is_printed_and_agrees_with_the_table(estimate, tmp_path):
+    options = (GIB, "--macs", 4, "--memory", "8GiB")
+    answer = json.loads(estimate(*options, "--json", "--write", tmp_path / "ds.json"))
+    plan = next(plan for plan in answer["plans"] if plan["name"] == answer["simplest"])
+    assert (plan["name"], plan["states"], plan["activations"]) == ("ZeRO-3", 4 * GIB, None)
+    assert row(estimate(*options), "ZeRO-3")[4:] == [f"{plan['peak'] / GIB:.1f}", plan["verdict"]]
+    assert answer["written"] == str(tmp_path / "ds.json")
+
+
+def test_every_shipped_zero3_config_saves_whole_weights():
+    for path in CONFIGS.glob("deepspeed/*.json"):
+        zero = json.loads(path.read_text())["zero_optimization"]
+        assert zero["stage"] < 3 or zero["stage3_gather_16bit_weights_on_model_save"], path
+    for path in CONFIGS.glob("accelerate/*.yaml"):  # The flags that their comments suggest count too.
+        text = path.read_text()
+        assert not re.search("zero_stage:? 3", text) or re.search("zero3_save_16bit_model:? true", text), path

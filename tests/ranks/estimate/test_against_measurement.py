@@ -1,6 +1,5 @@
 """The estimate against what DeepSpeed really allocates, under the configs that `--write` saves."""
 
-import dataclasses
 import gc
 
 import pytest
@@ -11,10 +10,13 @@ from ds_mps.diloco.options import Options
 from ds_mps.estimate.footprint import model_states
 from ds_mps.estimate.models import of_module
 from ds_mps.estimate.plans import STRATEGIES, Candidate
+from ds_mps.estimate.workload import Workload
 from tests.support import training
 from tests.support.offload import engine_for
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
+# What docs/memory.md claims.
+STATES_ERROR, PEAK_EXCESS, SSD_PEAK_EXCESS = 0.03, 0.13, 0.2
 SHAPE = (384, 16)  # ZeRO-3 would keep smaller weights whole.
 
 
@@ -42,13 +44,12 @@ def host_bytes():
 def measure(plan, folder, shape):
     """Bytes after a backward pass, once the optimizer has its state, and at that step's peak."""
     count_host = host_bytes if plan.strategy.optimizer_offload != "none" else lambda: 0
-    inputs = torch.ones(1, shape[0], dtype=DTYPES[plan.dtype], device="mps")
+    inputs = torch.ones(1, shape[0], dtype=DTYPES[plan.workload.dtype], device="mps")
 
     def model():
         plain = layers(*shape)
-        return (
-            nn.Sequential(*(Adapted(layer, plan.lora_rank) for layer in plain)) if plan.lora_rank else plain
-        )
+        rank = plan.workload.lora_rank
+        return nn.Sequential(*(Adapted(layer, rank) for layer in plain)) if rank else plain
 
     # DeepSpeed's globals hold on to parts of the last engine, so let that be a negligible one.
     with engine_for(training.deepspeed_config(3)) as engine:
@@ -56,7 +57,9 @@ def measure(plan, folder, shape):
     gc.collect()
     device_before, host_before = torch.mps.current_allocated_memory(), count_host()
     with engine_for(plan.config(str(folder)), model) as engine:
-        for _ in range(3 if plan.diloco else 1):  # All of the outer state exists only in the second round.
+        for _ in range(
+            3 if plan.workload.diloco else 1
+        ):  # All of the outer state exists only in the second round.
             engine.backward(engine(inputs).sum())
             engine.step()
         torch.accelerator.reset_peak_memory_stats()
@@ -73,19 +76,21 @@ def compare(ranks, folder, plan, shape=SHAPE):
     return states, peak
 
 
-def plan_for(strategy, dtype, lora_rank=None, shape=SHAPE, ranks=2):
+def plan_for(strategy, dtype, lora_rank=None, shape=SHAPE, diloco=None):
     with torch.device("meta"):
-        return Candidate(of_module(layers(*shape)), strategy, dtype, ranks, lora_rank)
+        size = of_module(layers(*shape))
+    return Candidate(size, strategy, Workload(dtype, lora_rank, diloco=diloco), ranks=2, budget=2**33)
 
 
 @pytest.mark.emulator  # A Mac's allocator rounds sizes up.
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("strategy", STRATEGIES[:4], ids=lambda strategy: strategy.name)
-def test_model_states_are_within_a_tenth_and_the_peak_is_covered(ranks, tmp_path, strategy, dtype):
+def test_model_states_and_peak(ranks, tmp_path, strategy, dtype):
     plan = plan_for(strategy, dtype)
     states, peak = compare(ranks, tmp_path, plan)
-    assert model_states(plan.setup) == pytest.approx(states, rel=0.1)
-    assert 0.98 * peak <= plan.peak() <= 1.3 * peak  # The measured peak includes a few activations.
+    assert model_states(plan.setup) == pytest.approx(states, rel=STATES_ERROR)
+    # The measured peak includes a few activations.
+    assert 0.99 * peak <= plan.peak() <= (1 + PEAK_EXCESS) * peak
 
 
 @pytest.mark.emulator
@@ -94,17 +99,17 @@ def test_model_states_are_within_a_tenth_and_the_peak_is_covered(ranks, tmp_path
     [(STRATEGIES[2], "bf16", 8), (STRATEGIES[4], "fp32", None)],
     ids=["LoRA", "CPU"],
 )
-def test_lora_and_cpu_offload_are_within_a_tenth(ranks, tmp_path, strategy, dtype, lora_rank):
+def test_model_states_with_lora_and_cpu_offload(ranks, tmp_path, strategy, dtype, lora_rank):
     plan = plan_for(strategy, dtype, lora_rank)
     states, _ = compare(ranks, tmp_path, plan)
-    assert model_states(plan.setup) == pytest.approx(states, rel=0.1)
+    assert model_states(plan.setup) == pytest.approx(states, rel=STATES_ERROR)
 
 
 @pytest.mark.emulator
-def test_diloco_is_within_a_tenth(ranks, tmp_path):
-    plan = dataclasses.replace(plan_for(STRATEGIES[2], "bf16"), diloco=Options(every=2, wire="int8"))
+def test_diloco(ranks, tmp_path):
+    plan = plan_for(STRATEGIES[2], "bf16", diloco=Options(every=2, wire="int8"))
     states, peak = compare(ranks, tmp_path, plan)
-    assert model_states(plan.setup) == pytest.approx(states, rel=0.1)
+    assert model_states(plan.setup) == pytest.approx(states, rel=STATES_ERROR)
     assert peak <= plan.peak()
 
 
@@ -115,4 +120,4 @@ def test_ssd_offload_stays_within_its_estimated_peak(ranks, tmp_path, strategy):
     shape = (1536, 16)  # DeepSpeed swaps nothing smaller than 1 MiB.
     plan = plan_for(strategy, "bf16", shape=shape)
     _, peak = compare(ranks, tmp_path, plan, shape)
-    assert peak <= plan.peak() <= 1.6 * peak
+    assert peak <= plan.peak() <= (1 + SSD_PEAK_EXCESS) * peak

@@ -1,0 +1,131 @@
+"""One forward and backward pass of a transformers model, as Trainer runs it, on fake tensors."""
+
+import contextlib
+import copy
+import logging
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch._subclasses.fake_tensor import FakeTensorMode
+
+from ds_mps.errors import ConfigError
+from ds_mps.estimate import models
+from ds_mps.estimate.plans import PLAIN, Candidate
+from ds_mps.estimate.trace import stand_ins
+from ds_mps.estimate.trace.live_bytes import LiveBytes
+from ds_mps.estimate.trace.repeats import Repeats
+
+_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+class TracedStep:
+    """Of the plan's strategy, it matters only whether DeepSpeed runs it, which does not use autocast."""
+
+    def __init__(self, config: Any, plan: Candidate) -> None:
+        self._job, self._plain = plan.workload, plan.strategy is PLAIN
+        self._autocast = self._plain and self._job.dtype != "fp32"
+        # Autograd refuses fake tensors of a device that torch was built without.
+        self._device = "mps" if torch.backends.mps.is_available() else "cpu"
+        self._fake = FakeTensorMode(allow_non_fake_inputs=True)
+        with _quietly_or_explained(config):
+            self._model = self._build(copy.deepcopy(config), _DTYPES[plan.weight_dtype])
+            self._repeats = Repeats(self._model)
+            self._give_fake_weights()
+        self._config = config
+
+    def activations(self, tokens: int) -> int:
+        """The most bytes that the passes hold beyond the weights, all their gradients and the optimizer."""
+        self._counter = counter = LiveBytes()
+        self._repeats.start(counter)
+        with (
+            _quietly_or_explained(self._config),
+            stand_ins.as_on_mps(),
+            torch.autograd.set_multithreading_enabled(False),
+            self._fake,
+            counter,
+        ):
+            # With its cache, autocast would hold casts of weights that the skipped layers then repeat.
+            with torch.autocast(self._device, _DTYPES[self._job.dtype], self._autocast, cache_enabled=False):
+                loss = self._loss(tokens)
+            self._repeats.end_forward()
+            loss.backward()
+        if self._plain and self._job.accumulation == 1:  # Gradients then grow as activations shrink.
+            return max(0, counter.peak_with_gradients - counter.gradients)
+        return counter.peak
+
+    def _loss(self, tokens: int) -> torch.Tensor:
+        ids = torch.zeros(self._job.batch, tokens, dtype=torch.long, device=self._device)
+        classifies = type(self._model).__name__.endswith("ForSequenceClassification")
+        labels = ids[:, 0] if classifies else ids
+        with stand_ins.loss_as_on_mps(self._model):
+            loss = self._model(input_ids=ids, attention_mask=torch.ones_like(ids), labels=labels).get("loss")
+        if loss is None:
+            raise ValueError(f"{type(self._model).__name__} has no head that gives a loss")
+        return loss
+
+    def _build(self, config: Any, dtype: torch.dtype) -> Any:
+        config.dtype, config.get_text_config().use_cache = dtype, False
+        model = models.skeleton(config).to(dtype).train()
+        if model.main_input_name != "input_ids":
+            raise ValueError(f"it reads {model.main_input_name}, not tokens")
+        if self._job.quantize:
+            for name, layer in models.linear_layers(model).items():
+                model.set_submodule(name, stand_ins.QuantizedLinear.like(layer))
+        if self._job.checkpointing:
+            if not model.supports_gradient_checkpointing:
+                raise ValueError("it has no activation checkpointing, so add --no-checkpointing")
+            model.gradient_checkpointing_enable({"use_reentrant": False, "preserve_rng_state": False})
+        if self._job.lora_rank:
+            try:
+                import peft
+            except ImportError:
+                raise ValueError("LoRA takes PEFT, so run `pip install peft`") from None
+            lora = peft.LoraConfig(r=self._job.lora_rank, target_modules=list(models.linear_layers(model)))
+            with torch.device("meta"):
+                peft.inject_adapter_in_model(lora, model, low_cpu_mem_usage=True)
+            for weight in model.parameters():
+                if weight.requires_grad:
+                    weight.data = weight.data.to(torch.float32 if self._plain else dtype)
+        return model
+
+    def _give_fake_weights(self) -> None:
+        skipped = {module for layer in self._repeats.skipped for module in layer.modules()}
+        fakes: dict[torch.Tensor, torch.Tensor] = {}  # Tied weights stay tied.
+        with self._fake:
+            for module in self._model.modules():
+                if module in skipped:
+                    continue
+                for name, tensor in (
+                    *module.named_parameters(recurse=False),
+                    *module.named_buffers(recurse=False),
+                ):
+                    if tensor not in fakes:
+                        fakes[tensor] = self._fake_like(tensor)
+                    setattr(module, name, fakes[tensor])
+
+    def _fake_like(self, tensor: torch.Tensor) -> torch.Tensor:
+        fake = torch.empty(tensor.shape, dtype=tensor.dtype, device=self._device)
+        if isinstance(tensor, torch.nn.Parameter):
+            fake = torch.nn.Parameter(fake, tensor.requires_grad)
+        if fake.requires_grad:
+            fake.register_post_accumulate_grad_hook(lambda weight: self._counter.take_gradient(weight))
+        return fake
+
+
+@contextlib.contextmanager
+def _quietly_or_explained(config: Any) -> Iterator[None]:
+    """The libraries' advice is about a model that the user did not build."""
+    level = logging.root.manager.disable
+    logging.disable(logging.ERROR)
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            yield
+    except Exception as error:  # Each architecture has errors of its own, such as for reading a value.
+        raise ConfigError(
+            f"The activations of this {config.model_type} model cannot be traced: {models.first_line(error)}."
+        ) from error
+    finally:
+        logging.disable(level)
