@@ -1,4 +1,4 @@
-"""Synchronisations in a ZeRO step. Each one drains the GPU, which the time of a lone collective hides."""
+"""Waits for the GPU in a ZeRO step. Each one drains its queue, which the time of a lone collective hides."""
 
 import argparse
 import sys
@@ -7,12 +7,32 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from ds_mps.bench.report import Report
 from ds_mps.comm.activity import totals
 from ds_mps.launch.local_job import run_on_ranks
 
-_COLUMNS = ["ranks", "ZeRO", "collectives", "syncs by ds_mps", "syncs by DeepSpeed", "sent / model size"]
+_COLUMNS = [
+    "ranks",
+    "ZeRO",
+    "collectives",
+    "syncs by ds_mps",
+    "syncs by DeepSpeed",
+    "values read",
+    "drains",
+    "sent / model size",
+]
+
+
+class _ValuesRead(TorchDispatchMode):
+    """`item()`, `bool()` and `float()` of an mps tensor all end in one operator, which waits."""
+
+    count = 0
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.count += func is torch.ops.aten._local_scalar_dense.default and args[0].is_mps
+        return func(*args, **(kwargs or {}))
 
 
 def _one_step(stage: int, width: int) -> dict[str, Any]:
@@ -47,12 +67,14 @@ def _one_step(stage: int, width: int) -> dict[str, Any]:
     collectives, sent = totals.collectives, totals.bytes_sent
     torch.mps.synchronize = counted
     try:
-        step()
+        with _ValuesRead() as reads:
+            step()
     finally:
         torch.mps.synchronize = synchronize
     collectives, sent = totals.collectives - collectives, totals.bytes_sent - sent
     engine.destroy()
-    values = [dist.get_world_size(), stage, collectives, callers[False], callers[True], sent / model_bytes]
+    waits = [callers[False], callers[True], reads.count]
+    values = [dist.get_world_size(), stage, collectives, *waits, sum(waits), sent / model_bytes]
     return dict(zip(_COLUMNS, values, strict=True))
 
 
@@ -67,5 +89,5 @@ def run(args: argparse.Namespace) -> Report:
         for ranks in sorted({1, args.ranks})
         for row in run_on_ranks(ranks, _on_each_rank, width, seconds=900)[0]
     ]
-    note = "Counts calls of torch.mps.synchronize on rank 0. Reading a value, as .item() does, also waits."
+    note = "Drains are rank 0's calls of torch.mps.synchronize and the values that it reads, as .item() does."
     return Report(f"One step of 8 linear layers of width {width}", _COLUMNS, rows, [note])

@@ -8,17 +8,22 @@ from ds_mps.cli.device import describe_setup, require_device
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print JSON")
+    parser.add_argument("--large", action="store_true", help="add the checks that need gigabytes of memory")
 
 
 def run(args: argparse.Namespace) -> int:
     require_device()
-    from ds_mps.doctor.selftest import checks, jobs
+    from ds_mps.doctor.selftest import checks, jobs, large
 
     setup = describe_setup()
     if not args.json:
         print("\n".join(f"{name}: {value}" for name, value in setup.items()), end="\n\n", flush=True)
-    results = []
-    for ranks, named in checks.by_rank_count().items():
+    batches, results = list(checks.by_rank_count().items()), []
+    skipped: list[dict[str, str]] = []
+    if args.large:
+        fitting, skipped = large.for_this_mac()
+        batches += [(1, {name: check}) for name, check in fitting.items()]  # Each starts with memory free.
+    for ranks, named in batches:
         for result in jobs.run_checks(ranks, named):
             results.append(result)
             if not args.json:
@@ -28,8 +33,12 @@ def run(args: argparse.Namespace) -> int:
                 )
     failed = sum(bool(result["problem"]) for result in results)
     if args.json:
-        print(json.dumps({"version": 1, "ok": not failed, "setup": setup, "checks": results}, indent=2))
-    elif failed:
+        report = {"version": 1, "ok": not failed, "setup": setup, "checks": results, "skipped": skipped}
+        print(json.dumps(report, indent=2))
+        return 1 if failed else 0
+    for check in skipped:
+        print(f"skip  {check['name']}: {check['reason']}")
+    if failed:
         print(f"\n{failed} of {len(results)} checks failed. Please paste this report into a bug report.")
     else:
         print(f"\nAll {len(results)} checks passed.")

@@ -36,7 +36,7 @@ def stage_small_uploads(original: Callable[..., Any], *args: Any, **kwargs: Any)
         return original(*args, **kwargs)
 
 
-_last_verdict: tuple[Callable[[], object], int, bool] = (lambda: None, 0, False)
+_last_verdict: tuple[Callable[[], Any], int, bool] = (lambda: None, 0, False)
 
 
 @DRAINS.patch(

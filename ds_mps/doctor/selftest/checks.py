@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 
 from ds_mps import settings
+from ds_mps.doctor.selftest import corrections
 from ds_mps.kernels.checks import KERNELS, check
 from ds_mps.transfer import copy as copies
 from ds_mps.transfer import host_view
@@ -30,7 +31,7 @@ def allocation() -> str | None:
     return None if total == 2**20 else f"{2**20} ones add up to {total}"
 
 
-def safe_copies() -> str | None:
+def safe_copies(copy_: Callable[[torch.Tensor, torch.Tensor], object]) -> str | None:
     views = {"plain": slice(0, 501), "offset": slice(1, 502), "strided": slice(1, 1003, 2)}
     for have, want, (label, view), upload in itertools.product(
         _DTYPES, _DTYPES, views.items(), (True, False)
@@ -38,7 +39,7 @@ def safe_copies() -> str | None:
         source, expected = _pattern(1010, have), _pattern(1010, want, 1)
         origin = source.clone() if upload else source.to("mps")
         target = expected.to("mps") if upload else expected.clone()
-        copies.safe_copy_(target[view], origin[view])
+        copy_(target[view], origin[view])
         expected[view] = source[view].to(want)
         if not (torch.equal(target.cpu(), expected) and torch.equal(origin.cpu(), source)):
             return f"a {label} copy of {have} to {want} on {'mps' if upload else 'the CPU'} is wrong"
@@ -130,7 +131,7 @@ def collectives(zero_copy: bool) -> str | None:
     return problems[0] if problems else None
 
 
-def zero_3() -> str | None:
+def zero(**options_of_zero: object) -> str | None:
     import deepspeed
 
     torch.manual_seed(0)
@@ -141,11 +142,7 @@ def zero_3() -> str | None:
         "train_batch_size": 8,
         "gradient_clipping": 0.3,
         "optimizer": {"type": "AdamW", "params": dict(options)},
-        "zero_optimization": {
-            "stage": 3,
-            "stage3_param_persistence_threshold": 0,
-            "reduce_bucket_size": 10**4,
-        },
+        "zero_optimization": {"reduce_bucket_size": 10**4, **options_of_zero},
     }
     model, optimizer = copy.deepcopy(plain), torch.optim.AdamW(plain.parameters(), **options)
     engine = deepspeed.initialize(model=model, model_parameters=model.parameters(), config=config)[0]
@@ -171,15 +168,25 @@ def zero_3() -> str | None:
 def by_rank_count() -> dict[int, dict[str, Check]]:
     alone: dict[str, Check] = {
         "allocation": allocation,
-        "safe copies": safe_copies,
+        "safe copies": functools.partial(safe_copies, copies.safe_copy_),
+        "copies through the view": functools.partial(safe_copies, host_view.copy_through_view_),
         "zero-copy view": view_sees_queued_work,
         "storage resize": storage_resize,
         "checkpointed dropout": checkpointed_dropout,
+        "checkpointed attention dropout": corrections.checkpointed_attention_dropout,
+        "non-blocking copies": corrections.non_blocking_copies,
+        "pinning": corrections.pinning,
+        "long norms": corrections.long_norms,
+        "memory limit": corrections.memory_limit,
+        "cache trimming": corrections.cache_trimming,
         **{f"kernel {kernel.name}": functools.partial(check, kernel.name) for kernel in KERNELS},
     }
     together: dict[str, Check] = {
         "collectives, zero-copy": functools.partial(collectives, True),
         "collectives, copy path": functools.partial(collectives, False),
-        "ZeRO-3 on two ranks": zero_3,
+        "ZeRO-3 on two ranks": functools.partial(zero, stage=3, stage3_param_persistence_threshold=0),
+        "ZeRO-2 with offload on two ranks": functools.partial(
+            zero, stage=2, offload_optimizer={"device": "cpu"}
+        ),
     }
     return {1: alone, 2: together}

@@ -8,6 +8,7 @@ import torch.distributed as dist
 
 from ds_mps import cli
 from ds_mps.bench import collectives, steps, timing
+from ds_mps.emulator import controls
 from tests.support import processes
 
 
@@ -45,6 +46,30 @@ def test_collectives_report_the_slowest_ranks_undisturbed_rounds(ranks):
 def test_a_zero_step_synchronises_at_most_once_a_collective(ranks, size):
     for row in ranks(size).run(steps._on_each_rank, 400)[0]:
         assert row["syncs by ds_mps"] <= row["collectives"] and bool(row["collectives"]) == (size > 1)
+
+
+def reported_and_emulated_drains(stage):
+    """The counted step is the only one that runs inside the mode."""
+    counts = []
+
+    class Marking(steps._ValuesRead):
+        def __enter__(self):
+            counts.append(controls.counters()["drains"])
+            return super().__enter__()
+
+        def __exit__(self, *error):
+            counts.append(controls.counters()["drains"])
+            return super().__exit__(*error)
+
+    with mock.patch.object(steps, "_ValuesRead", Marking):
+        return steps._one_step(stage, 64)["drains"], counts[1] - counts[0]
+
+
+@pytest.mark.emulator
+@pytest.mark.parametrize(("size", "stage"), [(1, 2), (2, 3)])
+def test_the_step_suite_misses_no_drain(ranks, size, stage):
+    reported, emulated = ranks(size).run(reported_and_emulated_drains, stage)[0]
+    assert reported == emulated > 0
 
 
 def test_contenders_take_turns_in_changing_order():

@@ -12,11 +12,14 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from ds_mps import cli
 from ds_mps.comm.reductions import Reduction
 from ds_mps.comm.region import Region
-from ds_mps.doctor.selftest import checks, jobs
+from ds_mps.device import cache, element_limit, memory
+from ds_mps.doctor.selftest import checks, corrections, jobs, large
+from ds_mps.emulator import controls
 from ds_mps.errors import DsMpsError
 from ds_mps.kernels.checks import KERNELS
 from ds_mps.launch import local_job
-from ds_mps.transfer import copy, host_view
+from ds_mps.offload.host_gradients import Bucket
+from ds_mps.transfer import copy, crossings, host_view
 from tests.support import processes
 
 
@@ -35,16 +38,41 @@ def idle(kernel):
         yield
 
 
+def late_download(destination, source):
+    return destination
+
+
+@contextlib.contextmanager
+def unlimited_on_old_torch():
+    with (
+        mock.patch.dict(os.environ, PYTORCH_MPS_HIGH_WATERMARK_RATIO="0.0"),
+        mock.patch.object(corrections, "skips_work_in_silence", lambda: True),
+    ):
+        yield
+
+
 FAULTS = {
     "allocation": lambda: mock.patch("torch.ones", torch.zeros),
     "safe copies": lambda: mock.patch.object(copy, "_download", lambda destination, source: None),
+    "copies through the view": lambda: mock.patch.object(host_view, "host_view", torch.Tensor.cpu),
     "zero-copy view": lambda: mock.patch("torch.mps._host_alias_storage", stale_view),
     "storage resize": lambda: mock.patch("ds_mps.device.storage.resize_"),
     "checkpointed dropout": lambda: mock.patch("torch.mps._initialized", False),
+    "checkpointed attention dropout": lambda: mock.patch("torch.mps._initialized", False),
+    "non-blocking copies": lambda: mock.patch.object(crossings, "safe_copy_", late_download),
+    "pinning": lambda: mock.patch.object(torch.Tensor, "pin_memory", lambda tensor: tensor.to("mps")),
+    "long norms": lambda: mock.patch.object(
+        torch.Tensor, "norm", lambda x, p=2: x[: 2**20 if x.is_mps else None].square().sum().sqrt()
+    ),
+    "memory limit": unlimited_on_old_torch,
+    "cache trimming": lambda: mock.patch.object(cache.Trimmer, "end_step"),
     **{f"kernel {kernel.name}": lambda kernel=kernel: idle(kernel) for kernel in KERNELS},
     "collectives, zero-copy": lambda: mock.patch.object(Reduction, "__call__", keep_own_share),
     "collectives, copy path": lambda: mock.patch.object(Region, "write_back", lambda region: None),
     "ZeRO-3 on two ranks": lambda: mock.patch.object(Reduction, "__call__", keep_own_share),
+    "ZeRO-2 with offload on two ranks": lambda: mock.patch.object(
+        Bucket, "on_host", lambda bucket, gradient: torch.zeros_like(gradient, device="cpu")
+    ),
 }
 
 
@@ -82,6 +110,63 @@ def test_each_check_can_fail(ranks, size, name, fault):
         else ranks(2).run(without_and_with_fault, size, name, fault)
     )
     assert all(clean is None and faulty for clean, faulty in outcomes)
+
+
+@pytest.mark.emulator
+def test_torchs_own_non_blocking_copies_fail_their_check():
+    with crossings.left_to_torch(), pytest.raises(RuntimeError, match="non-blocking copy to mps"):
+        corrections.non_blocking_copies()
+
+
+@contextlib.contextmanager
+def limits(ours, macs):
+    with mock.patch.object(element_limit, "MAX_ELEMENTS", ours), controls.element_limit(macs):
+        yield
+
+
+@pytest.mark.emulator
+def test_the_view_checks_notice_a_lower_limit_and_a_wrong_product():
+    with limits(1000, 1000):
+        assert large.views_at_the_limit() is None and large.views_over_the_limit() is None
+    with limits(1000, 999), pytest.raises(RuntimeError, match="INT_MAX"):
+        large.views_at_the_limit()
+    with limits(1000, 2000), mock.patch("torch.nn.functional.linear", torch.mm):
+        assert large.views_at_the_limit() and large.views_over_the_limit()
+
+
+def model_check():
+    with limits(30 * 40**2, 30 * 40**2):
+        return large.model_over_the_limit()
+
+
+@pytest.mark.emulator
+def test_the_large_model_passes_with_the_limit_lowered(ranks):
+    assert ranks(1).run(model_check) == [None]
+
+
+@pytest.mark.emulator
+def test_the_allocation_check_notices_a_higher_limit():
+    recommended = torch.mps.recommended_max_memory()
+    try:
+        controls.set_memory(2 * torch.mps.current_allocated_memory() + 2**24)
+        torch.mps.set_per_process_memory_fraction(1.0)
+        assert large.allocations_stop() is None
+        torch.mps.set_per_process_memory_fraction(2.0)
+        assert "more than the recommended" in large.allocations_stop()
+    finally:
+        controls.set_memory(recommended)
+        torch.mps.set_per_process_memory_fraction(memory.allocation_limit())
+
+
+def test_large_checks_that_do_not_fit_are_named(monkeypatch, capsys):
+    monkeypatch.setattr(torch.mps, "recommended_max_memory", lambda: 8 * 2**30)
+    monkeypatch.setattr(
+        jobs, "run_checks", lambda ranks, named: [{"name": n, "problem": None} for n in named]
+    )
+    assert cli.main(["selftest", "--large"]) == 0
+    output = capsys.readouterr().out
+    assert "ok    views at the element limit" in output
+    assert "skip  a model of 2.3 billion parameters: it needs" in output
 
 
 def test_a_kernel_that_crashes_does_not_take_the_others_with_it():
