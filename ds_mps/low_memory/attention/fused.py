@@ -44,9 +44,15 @@ def forward(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, opti
             query[:, :, rows],
             key,
             value,
-            None if mask is None else tiles.part_of_mask(tiles.compact_mask(mask), *[slice(None)] * 2, rows),
+            None if mask is None else _rows_of(mask, rows),
             is_causal=options.is_causal,
             scale=options.scale,
             enable_gqa=query.shape[1] != key.shape[1],
         )
     return output
+
+
+def _rows_of(mask: Tensor, rows: slice) -> Tensor:
+    part = tiles.part_of_mask(tiles.compact_mask(mask.detach()), slice(None), slice(None), rows)
+    # Only a boolean mask is cut, and a Mac computes on no view of one with 2**31 elements.
+    return part.clone() if mask.dtype == torch.bool else part

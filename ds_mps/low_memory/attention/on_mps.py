@@ -49,14 +49,20 @@ def _compare(
 ) -> None:
     # With an identity matrix for values, the output shows which weights were dropped.
     identity = torch.eye(_LENGTH, dtype=dtype).repeat(2, 2, 1, 1)
-    ours, theirs = on_both([_sample(dtype, 2, heads=4), _sample(dtype, 3, heads=2), identity])
-    call = Call(ours[0], ours[1], ours[2], mask if mask is None else mask.to("mps"), dropout_p, is_causal)
+    inputs = [_sample(dtype, 2, heads=4), _sample(dtype, 3, heads=2), identity]
+    our_mask: Tensor | None
+    if mask is not None and mask.is_floating_point():
+        ours, theirs = on_both([*inputs, mask])
+        our_mask, mask = ours[3], theirs[3]
+    else:
+        ours, theirs = on_both(inputs)
+        our_mask = mask if mask is None else mask.to("mps")
+        mask = mask if mask is None else torch.where(mask, 0.0, -torch.inf).float()
+    call = Call(ours[0], ours[1], ours[2], our_mask, dropout_p, is_causal)
     result = tiled.tiled_attention(call, tile_bytes=_SAMPLE_TILE_BYTES, use_fused=use_fused)
 
-    if mask is not None:
-        mask = torch.where(mask, 0.0, -torch.inf).float() if mask.dtype == torch.bool else mask.float()
     math = torch.ops.aten._scaled_dot_product_attention_math
-    reference, weights = math(*theirs, mask, 0.0, is_causal, enable_gqa=True)
+    reference, weights = math(*theirs[:3], mask, 0.0, is_causal, enable_gqa=True)
     if dropout_p:
         kept = result.detach().cpu() != 0
         reference = (weights * kept / (1 - dropout_p)) @ theirs[2].repeat_interleave(2, dim=1)

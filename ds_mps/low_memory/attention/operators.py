@@ -1,11 +1,13 @@
-"""Joins the two passes for autograd: as plain operators in eager mode, and opaque under `torch.compile`."""
+"""Joins the two passes for autograd: as plain operators, or opaque to whatever would keep the tiles."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
+from torch.utils.checkpoint import _CachedTorchDispatchMode, _CachingTorchDispatchMode
 
 from ds_mps.low_memory.attention import fused, tiles
 from ds_mps.low_memory.contexts import device_random_state, random_state, without_autocast
@@ -21,9 +23,16 @@ def attend(
         # Compiled graphs are cached on disk by their Python code, which is the same with tiles and without.
         if _CACHE_TAG not in torch.compiler.config.cache_key_tag:
             torch.compiler.config.cache_key_tag += _CACHE_TAG
-        operator = _opaque_with_dropout if options.dropout_p else _opaque
-        return operator(query, key, value, mask, *options, use_fused)[0]
-    return _Eager.apply(query, key, value, mask, *options, use_fused)[0]
+    elif not _is_in_selective_checkpoint():
+        return _Eager.apply(query, key, value, mask, *options, use_fused)[0]
+    operator = _opaque_with_dropout if options.dropout_p else _opaque
+    return operator(query, key, value, mask, *options, use_fused)[0]
+
+
+def _is_in_selective_checkpoint() -> bool:
+    """A policy that saves matrix products would otherwise keep every tile."""
+    modes = (_CachingTorchDispatchMode, _CachedTorchDispatchMode)
+    return any(isinstance(mode, modes) for mode in _get_current_dispatch_mode_stack())
 
 
 def _forward(
@@ -55,10 +64,19 @@ def _backward(
     is_causal: bool,
     scale: float,
     tile_bytes: int,
-) -> tuple[Tensor, Tensor, Tensor]:
+    learns_mask: bool,
+) -> list[Tensor]:
     options = tiles.Options(dropout_p, is_causal, scale, tile_bytes)
     with without_autocast(query.device), _replaying(query.device, state):
-        return tiles.backward(grad_output, query, key, value, mask, options)
+        return tiles.backward(grad_output, query, key, value, mask, options, learns_mask)
+
+
+def _gradients(
+    ctx: Any, backward: Callable[..., list[Tensor]], *tensors: Tensor
+) -> tuple[Tensor | None, ...]:
+    """One for each argument of `_forward`."""
+    grads = backward(*tensors, *ctx.options, ctx.needs_input_grad[3])
+    return *grads, *[None] * (9 - len(grads))
 
 
 def _state_for(query: Tensor, dropout_p: float) -> Tensor:
@@ -84,11 +102,17 @@ class _Eager(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad_output: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-        return *_backward(grad_output, ctx.state, *ctx.saved_tensors, *ctx.options), *[None] * 6
+        return _gradients(ctx, _backward, grad_output, ctx.state, *ctx.saved_tensors)
 
 
 _opaque_backward = torch.library.custom_op("ds_mps::tiled_attention_backward", _backward, mutates_args=())
-_opaque_backward.register_fake(lambda _, __, *args: tuple(x.new_empty(x.shape) for x in args[:3]))
+
+
+@_opaque_backward.register_fake
+def _shapes_of_gradients(grad_output: Tensor, state: Tensor, *args: Any) -> list[Tensor]:
+    mask, learns_mask = args[3], args[-1]
+    grads = [x.new_empty(x.shape) for x in args[:3]]
+    return [*grads, mask.new_empty(mask.shape, dtype=torch.float32)] if learns_mask else grads
 
 
 def _define_opaque(name: str, *tags: torch.Tag) -> torch.library.CustomOpDef:
@@ -104,7 +128,7 @@ def _define_opaque(name: str, *tags: torch.Tag) -> torch.library.CustomOpDef:
         ctx.options = inputs[4:-1]
 
     def backward(ctx: Any, grad_output: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-        return *_opaque_backward(grad_output, *ctx.saved_tensors, *ctx.options), *[None] * 6
+        return _gradients(ctx, _opaque_backward, grad_output, *ctx.saved_tensors)
 
     operator.register_autograd(backward, setup_context=save)
     return operator

@@ -64,7 +64,11 @@ def _is_large(call: Call) -> bool:
 
 
 def is_covered(call: Call) -> bool:
-    """Invalid calls are not, so that torch raises its own errors for them."""
+    """Invalid calls are not, so that torch raises its own errors for them.
+
+    The answer must not depend on what needs a gradient. That differs between the two passes of a reentrant
+    checkpoint, and torch's path would draw other dropout than the tiles did.
+    """
     query, key, value, mask = call[:4]
     tensors = [x for x in (query, key, value, mask) if x is not None]
     if any(type(x) not in _PLAIN_TYPES or x.device != query.device or not x.numel() for x in tensors):
@@ -86,7 +90,6 @@ def is_covered(call: Call) -> bool:
 def _is_covered_mask(call: Call, mask: Tensor, scores: tuple[int, ...]) -> bool:
     return (
         not call.is_causal
-        and not (mask.requires_grad and torch.is_grad_enabled())
         and mask.dtype in (torch.bool, torch.float32, call.query.dtype)
         and 2 <= mask.dim() <= 4
         and all(size in (1, full) for size, full in zip(mask.shape, scores[-mask.dim() :], strict=True))

@@ -39,10 +39,20 @@ def forward(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, opti
 
 
 def backward(
-    grad_output: Tensor, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, options: Options
-) -> tuple[Tensor, Tensor, Tensor]:
-    """With dropout, the device's random state must be what `forward` started from."""
+    grad_output: Tensor,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    options: Options,
+    learns_mask: bool,
+) -> list[Tensor]:
+    """The gradients of the query, key and value, and with `learns_mask` of the mask too.
+
+    With dropout, the device's random state must be what `forward` started from.
+    """
     grad_query, grad_key, grad_value = (x.new_empty(x.shape) for x in (query, key, value))
+    grad_mask = mask.new_zeros(mask.shape, dtype=torch.float32) if learns_mask and mask is not None else None
     tiling = _Tiling(query, key, mask, options)
     for heads in tiling.heads():
         keys, values = _as_matrices(key[heads]), _as_matrices(value[heads])
@@ -60,12 +70,14 @@ def backward(
             else:
                 grad_values[:, :width].add_(weights.mT @ grad_rows)
             grad = torch.ops.aten._softmax_backward_data(grad, weights, -1, weights.dtype)
+            if grad_mask is not None:
+                tiling.add_to_mask(grad_mask, heads, rows, grad)
             grad_keys[:, :width].add_(grad.mT @ queries)
             tiling.write(grad_query, heads, rows, grad @ keys[:, :width] * options.scale)
             del weights, grad
         grad_key[heads] = grad_keys.view(key[heads].shape)
         grad_value[heads] = grad_values.view(value[heads].shape)
-    return grad_query, grad_key, grad_value
+    return [x for x in (grad_query, grad_key, grad_value, grad_mask) if x is not None]
 
 
 class _Tiling:
@@ -107,6 +119,10 @@ class _Tiling:
         part = part.view(target.shape)
         target.copy_(part if blind is None else part.masked_fill(blind, 0))
 
+    def add_to_mask(self, to: Tensor, heads: Heads, rows: slice, tile: Tensor) -> None:
+        target = part_of_mask(self._grouped(_in_four_dimensions(to)), *heads, slice(None), rows)
+        target.add_(self._unstacked(tile, heads, rows).sum_to_size(target.shape))
+
     def softmax(
         self, queries: Tensor, keys: Tensor, heads: Heads, rows: slice
     ) -> tuple[Tensor, Tensor | None]:
@@ -117,16 +133,21 @@ class _Tiling:
         """
         scores = queries @ keys.mT
         height, width = rows.stop - rows.start, keys.shape[1]
-        grouped = scores.view(-1, heads[1].stop - heads[1].start, self._group, height, width)
+        grouped = self._unstacked(scores, heads, rows)
         blind = None
         if self._mask is not None:
-            bias, blind = _additive(part_of_mask(self._mask, *heads, slice(None), rows))
+            # A copy: a Mac computes on no view of a mask with 2**31 elements, as one for 46,341 tokens has.
+            bias, blind = _additive(part_of_mask(self._mask, *heads, slice(None), rows).clone())
             grouped.add_(bias)
             del bias
         elif self._is_causal and rows.start < width:
             future = scores.new_ones(height, width - rows.start, dtype=torch.bool).triu(1)
             grouped[..., rows.start :].masked_fill_(future, -torch.inf)
         return scores.softmax(-1), blind
+
+    def _unstacked(self, tile: Tensor, heads: Heads, rows: slice) -> Tensor:
+        key_heads = heads[1].stop - heads[1].start
+        return tile.view(-1, key_heads, self._group, rows.stop - rows.start, tile.shape[-1])
 
     def _grouped(self, tensor: Tensor) -> Tensor:
         return tensor.unsqueeze(1) if tensor.shape[1] == 1 else tensor.unflatten(1, (-1, self._group))
@@ -138,13 +159,17 @@ def slices(length: int, step: int) -> list[slice]:
 
 def compact_mask(mask: Tensor) -> Tensor:
     """A view in four dimensions, of size 1 wherever the mask was only expanded."""
-    mask = mask[(None,) * (4 - mask.dim())]
+    mask = _in_four_dimensions(mask)
     return mask[tuple(slice(None) if stride else slice(1) for stride in mask.stride())]
 
 
 def part_of_mask(mask: Tensor, *index: slice) -> Tensor:
     """Indexes only the dimensions that do not broadcast."""
     return mask[tuple(part if mask.shape[dim] > 1 else slice(None) for dim, part in enumerate(index))]
+
+
+def _in_four_dimensions(mask: Tensor) -> Tensor:
+    return mask[(None,) * (4 - mask.dim())]
 
 
 def _additive(mask: Tensor) -> tuple[Tensor, Tensor]:

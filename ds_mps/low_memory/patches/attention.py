@@ -25,6 +25,9 @@ TILED = Group(
         "torch._guards:TracingContext.try_get",
         "torch._guards:tracing",
         "torch.utils._python_dispatch:_disable_current_modes",
+        "torch.utils._python_dispatch:_get_current_dispatch_mode_stack",
+        "torch.utils.checkpoint:_CachingTorchDispatchMode",
+        "torch.utils.checkpoint:_CachedTorchDispatchMode",
     ],
 )
 def tile_large_attention(_: ModuleType) -> None:

@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 from torch._subclasses import FakeTensorMode
 from torch.nn.attention.bias import causal_lower_right
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 from torch.utils.flop_counter import FlopCounterMode
 
 from ds_mps import settings
@@ -91,18 +91,19 @@ def test_a_small_call_reaches_torch_under_a_dispatch_mode(mode):
         assert causal(query, query, query).shape == query.shape
 
 
-def learned_bias(query, key, value):
-    return F.scaled_dot_product_attention(query, key, value, key[0, 0] @ key[0, 1].T, enable_gqa=True)
+def learned_bias(query, key, value, dropout_p=0.0):
+    """Made inside the layer, as T5's is: in a reentrant checkpoint's first pass it needs no gradient."""
+    bias = key[0, 0] @ key[0, 1].T / 8
+    return F.scaled_dot_product_attention(query, key, value, bias, dropout_p, enable_gqa=True)
 
 
 def three_dimensions(query, key, value):
     return F.scaled_dot_product_attention(query[0, :2], key[0], value[0])
 
 
-@pytest.mark.parametrize("attend", [learned_bias, three_dimensions])
-def test_calls_that_are_not_covered_go_to_torch(attend, passes):
+def test_a_call_that_is_not_covered_goes_to_torch(passes):
     torch.testing.assert_close(
-        results(attend, inputs("mps")), results(attend, inputs("cpu")), rtol=1e-4, atol=1e-4
+        results(three_dimensions, inputs("mps")), results(three_dimensions, inputs("cpu")), **CLOSE
     )
     assert passes() == (0, 0)
 
@@ -138,14 +139,44 @@ def test_autocast_gives_what_torch_gives(passes):
         torch.testing.assert_close(got, wanted, rtol=0, atol=2**-7 * float(wanted.abs().max()))
 
 
+@pytest.mark.parametrize("attend", [causal, learned_bias])
 @pytest.mark.parametrize("reentrant", [False, True])
-def test_checkpointing_draws_the_same_dropout_even_round_the_first_use_check(reentrant, unchecked):
+def test_checkpointing_draws_the_same_dropout_even_round_the_first_use_check(attend, reentrant, unchecked):
     def dropped(*tensors):
-        return causal(*tensors, dropout_p=0.5)
+        return attend(*tensors, dropout_p=0.5)
 
     actual = results(lambda *x: checkpoint(dropped, *x, use_reentrant=reentrant), inputs("mps"))
     assert on_mps.problem.cache_info().misses == 1 and on_mps.problem(torch.float32, False) is None
     torch.testing.assert_close(actual, results(dropped, inputs("mps")), **CLOSE)
+
+
+@pytest.mark.parametrize("dropout_p", [0.0, 0.5])
+def test_selective_checkpointing_that_saves_products_saves_no_tile(dropout_p, passes):
+    def attend(*tensors):
+        return learned_bias(*tensors, dropout_p).sin()
+
+    def selective(*tensors):
+        def contexts():
+            return create_selective_checkpoint_contexts([torch.ops.aten.bmm.default])
+
+        return checkpoint(attend, *tensors, use_reentrant=False, context_fn=contexts)
+
+    torch.testing.assert_close(results(selective, inputs("mps")), results(attend, inputs("mps")), **CLOSE)
+    assert passes()[1] == 2
+    tensors = inputs("mps", length=128, heads=16)
+    assert peak_bytes(lambda: selective(*tensors)) < 16 * 128**2 * 4
+
+
+@pytest.mark.emulator
+@pytest.mark.parametrize("size", [8, 32], ids=["tiles", "fused"])
+def test_a_mask_may_have_more_elements_than_a_mac_takes_views_of(size, passes):
+    from ds_mps.emulator.controls import element_limit
+
+    tensors, mask = inputs("mps", length=128, size=size, heads=2), packing_mask(128, "mps")
+    with torch.no_grad():
+        with element_limit(mask.numel() * 3 // 4):
+            actual = F.scaled_dot_product_attention(*tensors, mask)
+        torch.testing.assert_close(actual.cpu(), packed(*(x.cpu() for x in tensors)), **CLOSE)
 
 
 @pytest.mark.parametrize("dropout_p", [0.0, 0.5])
@@ -159,14 +190,14 @@ def test_compile_keeps_the_tiles_out_of_its_graph(dropout_p, unchecked, warnings
         graphs.append([str(node.target) for node in graph.graph.nodes if node.op == "call_function"])
         return make_boxed_func(graph)
 
-    def twice(*tensors):
-        return causal(*tensors, dropout_p=dropout_p) + causal(*tensors, dropout_p=dropout_p)
+    def several(*tensors):
+        return sum(attend(*tensors, dropout_p=dropout_p) for attend in (causal, causal, learned_bias))
 
     torch.compiler.reset()
-    compiled = torch.compile(twice, backend=aot_autograd(fw_compiler=record), fullgraph=True, dynamic=True)
+    compiled = torch.compile(several, backend=aot_autograd(fw_compiler=record), fullgraph=True, dynamic=True)
     for length in (40, 50):
         actual = results(compiled, inputs("mps", length))
-        torch.testing.assert_close(actual, results(twice, inputs("mps", length)), **CLOSE)
+        torch.testing.assert_close(actual, results(several, inputs("mps", length)), **CLOSE)
     assert len(graphs) == 2 and not warnings_given()
     for graph in graphs:
         assert any("ds_mps.tiled_attention" in name for name in graph) and "aten.bmm.default" not in graph
@@ -190,7 +221,7 @@ def test_after_a_failed_check_torchs_attention_is_used(name, spoil, unchecked, m
 
 
 @pytest.mark.emulator
-@pytest.mark.parametrize("attend", [causal, packed])
+@pytest.mark.parametrize("attend", [causal, packed, learned_bias])
 def test_torch_2_16_keeps_its_fused_forward(attend, torch_2_16, passes):
     torch.testing.assert_close(results(attend, inputs("mps")), results(attend, inputs("cpu")), **CLOSE)
     assert passes() == (0, 1)

@@ -50,22 +50,22 @@ def calls(draw):
 
 
 @settings(max_examples=150, derandomize=True, deadline=None, database=None)
-@given(calls(), st.sampled_from([1, 200, 1000, 4000, 10**6]))
-def test_outputs_and_gradients_are_those_of_the_math_path(call, tile_bytes):
+@given(calls(), st.sampled_from([1, 200, 1000, 4000, 10**6]), st.booleans())
+def test_outputs_and_gradients_are_those_of_the_math_path(call, tile_bytes, learns_mask):
     mask, grad = call.attn_mask, torch.randn(*call.query.shape[:-1], call.value.shape[-1])
     assert is_covered(call)
     on_device = None if mask is None else tiles.compact_mask(mask).to("mps")
     on_device = None if mask is None else on_device[(0,) * (4 - mask.dim())].expand(mask.shape)
-    actual = with_gradients(
-        lambda *inputs: tiled_attention(Call(*inputs, on_device, *call[4:]), tile_bytes=tile_bytes),
-        [x.to("mps") for x in call[:3]],
-        grad,
-    )
-    expected = with_gradients(
-        lambda *inputs: math_path(*inputs, mask, 0.0, call.is_causal, scale=call.scale, enable_gqa=True),
-        [x.double() for x in call[:3]],
-        grad,
-    )
+
+    def ours(query, key, value, mask=on_device):
+        return tiled_attention(Call(query, key, value, mask, *call[4:]), tile_bytes=tile_bytes)
+
+    def theirs(query, key, value, mask=mask):
+        return math_path(query, key, value, mask, 0.0, call.is_causal, scale=call.scale, enable_gqa=True)
+
+    learned = 4 if learns_mask and mask is not None and mask.is_floating_point() else 3
+    actual = with_gradients(ours, [*(x.to("mps") for x in call[:3]), on_device][:learned], grad)
+    expected = with_gradients(theirs, [x.double() for x in call[:learned]], grad)
     torch.testing.assert_close(actual, expected, rtol=1e-5, atol=1e-5)
 
 

@@ -239,6 +239,15 @@ def test_trainer_needs_no_code_for_it(tmp_path, whole_logits):
     assert_close(loss.cpu(), expected)
 
 
+@fresh_accelerate()
+def test_a_trainer_on_the_cpu_keeps_the_models_own_loss(tmp_path):
+    from transformers import Trainer, TrainingArguments
+
+    trainer = Trainer(language_model(), TrainingArguments(tmp_path, report_to="none", use_cpu=True))
+    _, values, _ = trainer.prediction_step(trainer.model, padded_batch(), prediction_loss_only=False)
+    assert (type(values), values.device.type) == (torch.Tensor, "cpu")
+
+
 @pytest.mark.slow
 def test_a_compiled_model_keeps_its_own_loss_and_is_not_compiled_at_every_step():
     model, batch, graphs, counts = language_model().to("mps"), padded_batch("mps"), [], []
