@@ -124,9 +124,10 @@ def test_torchs_own_features_still_work(passes):
 
 
 def test_inference_mode_is_tiled_too(passes):
-    with torch.inference_mode():
+    with torch.inference_mode(), spy_on(fused, "forward") as in_rows:
         torch.testing.assert_close(packed(*inputs("mps")).cpu(), packed(*inputs("cpu")), **CLOSE)
-    assert passes() == (1, 0)
+    # Only from torch 2.16 does the fused kernel serve this head size.
+    assert (passes(), in_rows.call_count) == (((0, 0), 1) if fused._FUSED_WITH_GRADIENTS else ((1, 0), 0))
 
 
 def test_autocast_gives_what_torch_gives(passes):
