@@ -4,6 +4,7 @@ import contextlib
 import gc
 import inspect
 import json
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -11,6 +12,7 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from ds_mps.offload import uncached
 from integration.offload.test_ssd_offload import ssd_config
 from tests.support import tiny, training
 from tests.support.huggingface import fresh_accelerate
@@ -81,6 +83,44 @@ def change_a_weight_that_is_still_gathered(folder):
 def test_a_frozen_weight_that_is_still_gathered_can_be_changed(ranks, tmp_path):
     [weight] = ranks(1).run(change_a_weight_that_is_still_gathered, tmp_path)
     assert weight.equal(torch.zeros(521, 521))
+
+
+def load_pretrained(folder):
+    """The weights, and the bytes that went to swap files."""
+    from transformers.integrations.deepspeed import HfDeepSpeedConfig
+
+    with fresh_accelerate(), mock.patch.object(uncached, "write_all", wraps=uncached.write_all) as write:
+        _held_weakly = HfDeepSpeedConfig(config(folder / "ssd"))
+        model = tiny.load(folder / "model")
+    return weights_of(SimpleNamespace(module=model)), sum(len(call.args[1]) for call in write.call_args_list)
+
+
+@pytest.mark.needs_patches("ssd-load-writes-once")
+def test_from_pretrained_writes_each_weight_once(ranks, tmp_path):
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    sizes = {"hidden_size": 512, "intermediate_size": 512, "num_hidden_layers": 1, "num_attention_heads": 2}
+    model = LlamaForCausalLM(LlamaConfig(vocab_size=512, **sizes))
+    model.save_pretrained(tmp_path / "model")
+    [(weights, written)] = ranks(1).run(load_pretrained, tmp_path)
+    torch.testing.assert_close(weights, model.state_dict(), rtol=0, atol=0)
+    assert written == sum(weight.nbytes for weight in weights.values() if weight.dim() == 2)
+
+
+def build_under_zero_init(folder):
+    import deepspeed
+
+    with deepspeed.zero.Init(config_dict_or_path=config(folder)):
+        layers = nn.Sequential(nn.Embedding(512, 512), nn.Linear(512, 512))
+    assert len(write_times(folder)) == 2
+    return weights_of(SimpleNamespace(module=layers))
+
+
+def test_layers_that_are_built_with_values_keep_them(ranks, tmp_path):
+    [weights] = ranks(1).run(build_under_zero_init, tmp_path)
+    # torch's defaults: standard normal, and uniform within one over the root of the width.
+    deviations = [float(weights[f"{layer}.weight"].std()) for layer in range(2)]
+    assert deviations == pytest.approx([1, (3 * 512) ** -0.5], rel=0.01)
 
 
 def export(folder):

@@ -1,5 +1,6 @@
 """LoRA with ZeRO-3's parameters on the SSD: after start-up, frozen weights are only read."""
 
+import os
 from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any
@@ -88,6 +89,56 @@ def evict_frozen_weights(original: Callable[..., None], init: Any, params: Any) 
     for param in filter(_is_gathered, missing):
         _read_into_buffer(param)
     original(init, params)
+
+
+WRITTEN_ONCE = Group("ssd-load-writes-once", "loading a model onto the SSD", advisory=True)
+_WRITTEN_TWICE: dict[str, Any] = {
+    "why": "from_pretrained builds each layer around uninitialized memory, and DeepSpeed writes that to the "
+    "SSD before the real weights.",
+    "remove_when": "zero.Init can build a model without giving its weights values.",
+}
+_blank_weight: ContextVar[Any] = ContextVar("blank_weight", default=None)
+
+
+def _is_built_blank(module: Any) -> bool:
+    """from_pretrained turns torch's initializers off. Other kinds of layer may set values in other ways."""
+    from torch import Generator, nn, zeros
+
+    initialize = {nn.Linear: nn.init.kaiming_uniform_, nn.Embedding: nn.init.normal_}.get(type(module))
+    if initialize is None or not module.weight.requires_grad:  # A frozen embedding was given its table.
+        return False
+    probe = zeros(2, 2, device="cpu")
+    initialize(probe, generator=Generator())
+    return not probe.any()
+
+
+@WRITTEN_ONCE.patch(f"{_PARAMETERS}:Init._post_init_method", **_WRITTEN_TWICE)
+def mark_blank_weight(original: Callable[..., None], init: Any, module: Any) -> None:
+    is_blank = init.remote_device == "nvme" and _is_built_blank(module)
+    token = _blank_weight.set(module.weight if is_blank else None)
+    try:
+        original(init, module)
+    finally:
+        _blank_weight.reset(token)
+
+
+@WRITTEN_ONCE.patch(
+    f"{PARAMETER_SWAPPER}.swap_out_and_release",
+    uses=["get_path", "param_id_to_swap_buffer", "remove_partition_and_release_buffers"],
+    **_WRITTEN_TWICE,
+)
+def leave_a_hole_for_a_blank_weight(
+    original: Callable[..., None], swapper: Any, params: Any, *args: Any, **kwargs: Any
+) -> None:
+    """A file that is only given its length reads as zeros, and nothing goes to the drive."""
+    if len(params) != 1 or params[0] is not _blank_weight.get():
+        return original(swapper, params, *args, **kwargs)
+    descriptor = os.open(swapper.get_path(params[0]), os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600)
+    try:
+        os.ftruncate(descriptor, swapper.param_id_to_swap_buffer[params[0].ds_id].nbytes)
+    finally:
+        os.close(descriptor)
+    swapper.remove_partition_and_release_buffers(params)
 
 
 READ_ONLY = Group("ssd-export-only-reads", "saving a model from the SSD", **_WITH_PARAMETERS_ON_SSD)
