@@ -1,11 +1,13 @@
 """bitsandbytes on mps against its own CPU backend. `-s` shows the figures that docs/quantized.md quotes."""
 
 import io
+import math
 
 import bitsandbytes as bnb
 import pytest
 import torch
 from bitsandbytes import functional
+from bitsandbytes.backends.cpu import ops as cpu_backend
 
 from ds_mps.errors import ConfigError
 from ds_mps.low_memory import bitsandbytes_ops
@@ -59,19 +61,54 @@ class Run:
         return other
 
 
-def assert_same_step(actual, expected):
+@pytest.fixture
+def unrounded(monkeypatch):
+    """The float32 moments of the CPU backend's steps, in the order in which it stores them."""
+    moments, store = [], cpu_backend._quant_blockwise_fp32_direct
+
+    def record(moment, *args):
+        moments.append(moment.flatten().clone())
+        store(moment, *args)
+
+    monkeypatch.setattr(cpu_backend, "_quant_blockwise_fp32_direct", record)
+    return moments
+
+
+def stored_moments(state):
+    """The codes, scales and map of each. AdEMAMix stacks two in its first state."""
+    return [
+        (codes.long(), scales, state[f"qmap{number}"])
+        for number in "12"
+        if f"state{number}" in state
+        for codes, scales in zip(
+            state[f"state{number}"].view(-1, math.prod(SHAPE)),
+            torch.atleast_2d(state[f"absmax{number}"]),
+            strict=True,
+        )
+    ]
+
+
+def assert_nearest(codes, code_map, scaled):
+    """Each code is the nearest to its value, or to one that is a few float32 roundings of the scale away."""
+    distances = (scaled[:, None] - code_map.double()).abs()
+    excess = distances.gather(1, codes[:, None])[:, 0] - distances.amin(1)
+    assert excess.max() <= 4 * torch.finfo(torch.float32).eps
+
+
+def assert_same_step(actual, expected, unrounded):
     # One rounding of the weights' dtype, which is torch's default tolerance.
     torch.testing.assert_close(actual.weights, expected.weights)
-    ours, theirs = actual.state, expected.state
-    assert ours.keys() == theirs.keys()
-    for number in "12" if "state2" in theirs else "1":
-        torch.testing.assert_close(ours[f"absmax{number}"], theirs[f"absmax{number}"], rtol=1e-6, atol=0)
-        # The CPU backend first rounds a value to one of 65,536 steps from -1 to 1, and we do not. So its code
-        # is our code's neighbour, or, near zero where codes are denser, within two such steps of it.
-        codes = [state[f"state{number}"].long() for state in (ours, theirs)]
-        meant = [theirs[f"qmap{number}"][each] for each in codes]
-        assert (((codes[0] - codes[1]).abs() <= 1) | ((meant[0] - meant[1]).abs() <= 4 / 65535)).all()
-        assert (codes[0] == codes[1]).float().mean() > 0.9
+    assert actual.state.keys() == expected.state.keys()
+    both = stored_moments(actual.state), stored_moments(expected.state)
+    for (ours, our_scales, code_map), (theirs, scales, _), moment in zip(*both, unrounded, strict=True):
+        torch.testing.assert_close(our_scales, scales, rtol=1e-6, atol=0)
+        scale_of_each = scales.repeat_interleave(256)[: len(moment)]
+        assert_nearest(ours, code_map, moment.double() / scale_of_each)
+        # The CPU backend looks its codes up in a table of 65,536 evenly spaced values from -1 to 1. With its
+        # float32 arithmetic for the row, that accounts for every code that differs from ours.
+        row = (((moment * (1 / scale_of_each)).clamp(-1, 1) + 1).double() / 2 * 65535 + 0.5).float().floor()
+        assert_nearest(theirs, code_map, row.double() * 2 / 65535 - 1)
+    unrounded.clear()
 
 
 @pytest.mark.needs_patches("bitsandbytes-8bit-step")
@@ -80,6 +117,14 @@ def test_a_block_without_gradient_only_decays():
     gradient.view(-1)[:256] = 0
     run = Run("AdamW8bit", "mps", values(0)).step(gradient).step(gradient)
     torch.testing.assert_close(run.weights.view(-1)[:256], values(0).view(-1)[:256] * 0.995**2)
+
+
+def test_a_weight_without_gradient_stands_still_beside_others_that_move():
+    """The CPU backend's table has no row for 0, so there this weight drifts. That is why we use no table."""
+    gradient = values(1)
+    gradient[0, 0] = 0
+    run = Run("AdamW8bit", "mps", values(0), weight_decay=0).step(gradient).step(gradient)
+    assert (run.weights == values(0)).equal(gradient == 0)
 
 
 @pytest.mark.parametrize("metal", ["1", "0"], ids=["metal", "reference"])
@@ -93,12 +138,12 @@ def test_a_block_without_gradient_only_decays():
     ids=str,
 )
 def test_each_step_matches_the_cpu_backend_as_a_checkpoint_moves_between_them(
-    monkeypatch, name, dtype, metal
+    monkeypatch, unrounded, name, dtype, metal
 ):
     monkeypatch.setenv("DS_MPS_METAL", metal)
     on_mps, on_cpu = (Run(name, device, values(0).to(dtype)) for device in ("mps", "cpu"))
     for step in range(1, 5):
-        assert_same_step(on_mps.step(values(step)), on_cpu.step(values(step)))
+        assert_same_step(on_mps.step(values(step)), on_cpu.step(values(step)), unrounded)
         if step % 2:
             on_cpu = on_mps.moved_to("cpu", name)
         else:
