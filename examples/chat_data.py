@@ -94,13 +94,32 @@ def tokens_of(tokenizer, chat: Chat, count: int, *, open_answer: bool) -> list[i
         sys.exit(f"{chat.place}: the model's chat template or tokenizer refuses this chat: {error}")
 
 
+def _shared_length(first: list[int], second: list[int]) -> int:
+    return len(list(takewhile(lambda pair: pair[0] == pair[1], zip(first, second, strict=False))))
+
+
+def _start_of_answer(tokenizer, chat: Chat, position: int, tokens: list[int]) -> int:
+    question = tokens_of(tokenizer, chat, position, open_answer=True)
+    if tokens[: len(question)] == question:
+        return len(question)
+    # Some templates write a question differently once it is answered: Mistral's drops the system message.
+    # The answer then starts where other answers would differ. Of two, one starts with another token.
+    others = (
+        chat._replace(messages=[*chat.messages[:position], {"role": "assistant", "content": text}])
+        for text in ("a", "?")
+    )
+    return min(
+        _shared_length(tokens, tokens_of(tokenizer, other, position + 1, open_answer=False))
+        for other in others
+    )
+
+
 def _samples_of(tokenizer, chat: Chat) -> list[dict]:
     """One sample, unless the template rewrites earlier turns, as those that drop old reasoning do."""
     samples = []
     for position in chat.answers:
-        question = tokens_of(tokenizer, chat, position, open_answer=True)
         tokens = tokens_of(tokenizer, chat, position + 1, open_answer=False)
-        start = len(list(takewhile(lambda pair: pair[0] == pair[1], zip(question, tokens, strict=False))))
+        start = _start_of_answer(tokenizer, chat, position, tokens)
         labels = [IGNORED] * start + tokens[start:]
         if samples and tokens[: len(samples[-1]["labels"])] == samples[-1]["input_ids"]:
             earlier = samples.pop()["labels"]

@@ -63,6 +63,14 @@ def test_each_answer_gets_a_sample_if_the_template_rewrites_earlier_ones(read):
     assert learned(read({"messages": TWO_TURNS}), thinks_last) == ["map nine <end>", "map six <end>"]
 
 
+@pytest.mark.parametrize("answer", ["nine", "a map"])
+def test_a_question_is_not_learned_if_the_template_rewrites_it_once_it_is_answered(read, answer):
+    briefs_last = TEMPLATE.replace(
+        "{{ m.content }}", "{{ 'map ' * (loop.last and m.role == 'user') + m.content }}"
+    )
+    assert learned(read({"prompt": "open", "completion": answer}), briefs_last) == [f"{answer} <end>"]
+
+
 def test_long_chats_are_cut_and_named(read, capsys):
     chats = read({"prompt": "open " * 9, "completion": "nine"}, {"messages": TWO_TURNS})
     assert learned(chats, length=8) == ["nine <end>"]
