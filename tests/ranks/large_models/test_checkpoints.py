@@ -26,7 +26,8 @@ def converted_and_live_weights(settings, folder):
 
 
 @pytest.mark.parametrize(
-    ("stage", "world"), [(0, 1), slow(0, 2), slow(1, 1), slow(1, 2), slow(2, 1), (2, 2), (3, 1), slow(3, 2)]
+    ("stage", "world"),
+    [(0, 1), slow(0, 2), slow(1, 1), slow(1, 2), slow(2, 1), (2, 2), slow(3, 1), slow(3, 2)],
 )
 def test_resume_is_bit_exact_and_zero_to_fp32_converts(ranks, tmp_path, stage, world):
     settings = config(stage, **BF16)
@@ -41,7 +42,7 @@ def test_resume_is_bit_exact_and_zero_to_fp32_converts(ranks, tmp_path, stage, w
     ("stage", "world", "zero", "changes"),
     [
         (0, 1, {}, BF16),
-        (1, 2, {}, BF16 | FP32_SUMS),
+        slow(1, 2, {}, BF16 | FP32_SUMS),
         slow(1, 1, {}, {}),
         slow(2, 3, {}, BF16),
         (2, 2, {"round_robin_gradients": True, "parameter_alignment": True}, BF16),
@@ -88,7 +89,7 @@ def to_universal(folder):
         ds_to_universal.main(ds_to_universal.parse_arguments())
 
 
-@pytest.mark.parametrize(("saved", "loaded"), [(None, large_model.LIMIT), slow(large_model.LIMIT, None)])
+@pytest.mark.parametrize(("saved", "loaded"), [slow(None, large_model.LIMIT), slow(large_model.LIMIT, None)])
 def test_universal_checkpoints_cross_between_the_layouts(ranks, tmp_path, saved, loaded):
     ranks(2).run(large_model.save_halfway, config(2), tmp_path, limit=saved)
     ranks(1).run(to_universal, tmp_path)

@@ -16,7 +16,7 @@ slow = functools.partial(pytest.param, marks=pytest.mark.slow)
     ("stage", "world"),
     [
         slow(0, 1),
-        (0, 2),
+        slow(0, 2),
         (1, 1),
         slow(1, 2),
         slow(2, 1),
@@ -68,7 +68,7 @@ FP32_SUMS = {"data_types": {"grad_accum_dtype": "fp32"}}
         slow(0, 1, FP16),
         slow(0, 1, BF16 | named("Lamb")),
         slow(0, 1, BF16 | named("Lion")),
-        (1, 2, BF16 | FP32_SUMS),
+        slow(1, 2, BF16 | FP32_SUMS),
         slow(2, 2, BF16 | FP32_SUMS),
         slow(2, 1, FP16),
         slow(3, 1, FP16),
@@ -156,6 +156,7 @@ def train_with_accelerate():
     return training.mean_over_ranks(losses), weights
 
 
+@pytest.mark.slow
 def test_parity_with_accelerates_optimizer_and_scheduler(ranks):
     for result in ranks(2).run(train_with_accelerate):
         training.assert_same_training(result, large_model.plain_training())
