@@ -1,6 +1,6 @@
 """The table of what fits in docs/memory.md, traced; or with --confirm, a trace beside a real run.
 
-python -m benchmarks.what_fits [--confirm]
+python -m benchmarks.what_fits [--trl | --confirm]
 """
 
 import argparse
@@ -50,14 +50,16 @@ def qwen3(size, **changes):
     return Qwen3Config(**traced_jobs.QWEN3_8B | dict(zip(_KEYS, SHAPES[size], strict=True)) | changes)
 
 
-def print_table():
+def print_table(trl):
     print("| Qwen3 | Method |", " | ".join(f"{memory} GB" for memory in BUDGETS), "|")
     print("|---" * (2 + len(BUDGETS)) + "|")
     for size, method in ROWS:
         model = Model(of_module(skeleton(qwen3(size))), qwen3(size))
         activations, cells = Activations(model), []
         for budget in BUDGETS.values():
-            plan = Candidate(model.size, PLAIN, Workload(accumulation=4, **METHODS[method]), 1, budget)
+            plan = Candidate(
+                model.size, PLAIN, Workload(accumulation=4, trl=trl, **METHODS[method]), 1, budget
+            )
             tokens = activations.longest(plan, USABLE_SHARE * budget)
             cells.append(f"{tokens:,}" if tokens else "no")
         print(f"| {size} | {method} |", " | ".join(cells), "|", flush=True)
@@ -84,4 +86,6 @@ def confirm():
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--confirm", action="store_true", help="train four layers of Qwen3-8B for a step")
-    confirm() if parser.parse_args().confirm else print_table()
+    parser.add_argument("--trl", action="store_true", help="the table for TRL's SFTTrainer")
+    args = parser.parse_args()
+    confirm() if args.confirm else print_table(args.trl)

@@ -68,6 +68,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default=True,
         help="activation checkpointing (on by default)",
     )
+    parser.add_argument("--trl", action="store_true", help="plan for TRL's SFTTrainer, not for Trainer")
     parser.add_argument(
         "--diloco",
         nargs="?",
@@ -128,7 +129,7 @@ def _workload(args: argparse.Namespace) -> Workload:
         from ds_mps.diloco.options import Options
 
         diloco = Options(wire=args.diloco)
-    alike = ("dtype", "quantize", "optimizer", "tokens", "batch", "accumulation", "checkpointing")
+    alike = ("dtype", "quantize", "optimizer", "tokens", "batch", "accumulation", "checkpointing", "trl")
     return Workload(lora_rank=args.lora, diloco=diloco, **{name: getattr(args, name) for name in alike})
 
 

@@ -14,7 +14,7 @@ _PIECE, _PIECE_BYTES = 2**24, 24  # Its fp32 step takes this many elements at on
 # In elements. DeepSpeed's defaults are 10 to 20 times these, and cost gigabytes whatever the model.
 BUCKET = 50_000_000
 SSD_BUCKET = 4_000_000  # Every swap buffer grows with it.
-# Without ZeRO, DeepSpeed flattens this many gradients at a time, and no key changes that.
+# Without ZeRO, DeepSpeed flattens up to this many gradients at a time; no key changes that.
 _PLAIN_BUCKET = 500_000_000
 _OPTIMIZER_BUFFERS, _PARAMETER_BUFFERS = 4, 5  # DeepSpeed's defaults for buffer_count
 _SWAP_ALIGNMENT = 2**20
@@ -57,10 +57,17 @@ class Candidate:
         return "fp32" if self.strategy is PLAIN and job.dtype == "fp16" and not job.lora_rank else job.dtype
 
     @property
+    def trained_dtype(self) -> str:
+        """PEFT makes adapters fp32, TRL makes QLoRA's bf16, and DeepSpeed casts them like the rest."""
+        job = self.workload
+        if self.strategy is PLAIN and job.lora_rank:
+            return "bf16" if job.trl and job.quantize and job.dtype == "bf16" else "fp32"
+        return self.weight_dtype
+
+    @property
     def setup(self) -> Setup:
         model, job, plain = self.model, self.workload, self.strategy is PLAIN
-        stored = WIDTHS[self.weight_dtype]
-        width = FP32 if plain and job.lora_rank else stored  # PEFT makes adapters fp32; DeepSpeed casts them.
+        stored, width = WIDTHS[self.weight_dtype], WIDTHS[self.trained_dtype]
         quantized = model.linear_weights / model.parameters if job.quantize else 0
         state_width: float = width if plain else FP32
         if job.optimizer == "adamw_8bit":  # Trainer keeps embeddings' state in fp32. ZeRO flattens them away.
@@ -84,7 +91,7 @@ class Candidate:
     @property
     def _bucket(self) -> int:
         most = SSD_BUCKET if self.strategy.optimizer_offload == "nvme" else BUCKET
-        most = min(most, largest_bucket(self.budget, WIDTHS[self.workload.dtype]))
+        most = min(most, largest_bucket(self.budget, FP32))  # Some stages reduce in fp32.
         return min(most, max(1, self.model.parameters // 20))
 
     @property
@@ -125,7 +132,8 @@ class Candidate:
         step: float
         always: float = 0
         if setup.stage == 0:
-            reduction = width * min(trained, _PLAIN_BUCKET + largest_trained)
+            flattened = min(_PLAIN_BUCKET + largest_trained, largest_bucket(self.budget, width))
+            reduction = width * min(trained, max(flattened, largest_trained))
             backward, step = 0, max(reduction, 2 * FP32 * trained if width < FP32 else 0)
         elif setup.stage == 1:  # Gradients stay whole, in place of the shard, until they are reduced.
             backward, step = width * (trained - shard), max(backward + width * trained, to_fp32 * shard)

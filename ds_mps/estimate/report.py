@@ -101,6 +101,8 @@ def _notes(estimate: Estimate) -> list[str]:
         notes.append(
             "Weights kept in bf16 alone lose small updates to rounding. DeepSpeed keeps fp32 copies."
         )
+    if estimate.longest.tokens and not job.trl:
+        notes.append("This is for Trainer. The loss of TRL's SFTTrainer can take gigabytes more: add --trl.")
     if job.tokens and model.config and job.tokens > estimate.activations.context:
         notes.append(f"The model is made for at most {estimate.activations.context:,} tokens.")
     if getattr(model.config, "quantization_config", None) and not job.quantize:

@@ -25,7 +25,7 @@ def _recipe_serves(model: Model, job: Workload) -> bool:
     causal = any(
         str(name).endswith("ForCausalLM") for name in getattr(model.config, "architectures", None) or []
     )
-    offered = job.checkpointing and job.dtype != "fp16" and job.optimizer != "sgd"
+    offered = job.trl and job.checkpointing and job.dtype != "fp16" and job.optimizer != "sgd"
     return causal and offered and os.path.isfile(RECIPE)
 
 

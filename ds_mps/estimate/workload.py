@@ -25,6 +25,7 @@ class Workload:
     batch: int = 1
     accumulation: int = 1
     checkpointing: bool = True
+    trl: bool = False  # Its trainers have a loss of their own, in far larger chunks.
     diloco: "Options | None" = None
 
     def __post_init__(self) -> None:

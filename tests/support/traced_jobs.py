@@ -1,5 +1,6 @@
 """Real Trainer runs, whose peak memory the traced estimate is compared with."""
 
+import functools
 import gc
 
 import peft
@@ -61,6 +62,29 @@ def _load(folder, job):
     return peft.get_peft_model(model, lora)
 
 
+def _arguments_class(job):
+    if not job.trl:
+        return transformers.TrainingArguments
+    import trl
+
+    return functools.partial(trl.SFTConfig, max_length=None, pad_to_multiple_of=job.tokens)
+
+
+def _trainer(job, model, arguments, samples):
+    if not job.trl:
+        return transformers.Trainer(model, arguments, train_dataset=samples)
+    import datasets
+    import tokenizers
+    import trl
+
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"end": 0}, "end"))
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, eos_token="end", pad_token="end")
+    rows = [{"input_ids": row["input_ids"][row["attention_mask"].bool()].tolist()} for row in samples]
+    return trl.SFTTrainer(
+        model, arguments, train_dataset=datasets.Dataset.from_list(rows), processing_class=tokenizer
+    )
+
+
 def measured_peak(folder, job, deepspeed=None, steps=2):
     """The device's peak on padded batches. Only from the second step on has the optimizer its state."""
     ids = torch.arange(job.tokens) % 100
@@ -70,8 +94,8 @@ def measured_peak(folder, job, deepspeed=None, steps=2):
         "attention_mask": (torch.arange(job.tokens) < job.tokens - 3).long(),
     }
     with fresh_accelerate():
-        arguments = transformers.TrainingArguments(
-            folder / "output",
+        arguments = _arguments_class(job)(
+            str(folder / "output"),
             max_steps=steps,
             per_device_train_batch_size=job.batch,
             gradient_accumulation_steps=job.accumulation,
@@ -87,7 +111,7 @@ def measured_peak(folder, job, deepspeed=None, steps=2):
         gc.collect()
         before = torch.mps.current_allocated_memory()
         samples = [sample] * (steps * job.batch * job.accumulation)
-        trainer = transformers.Trainer(_load(folder, job), arguments, train_dataset=samples)
+        trainer = _trainer(job, _load(folder, job), arguments, samples)
         torch.accelerator.reset_peak_memory_stats()
         trainer.train()
         peak = torch.accelerator.max_memory_allocated() - before

@@ -30,7 +30,7 @@ class TracedStep:
         self._device = "mps" if torch.backends.mps.is_available() else "cpu"
         self._fake = FakeTensorMode(allow_non_fake_inputs=True)
         with _quietly_or_explained(config):
-            self._model = self._build(copy.deepcopy(config), _DTYPES[plan.weight_dtype])
+            self._model = self._build(copy.deepcopy(config), plan)
             self._repeats = Repeats(self._model)
             self._give_fake_weights()
         self._config = config
@@ -59,13 +59,17 @@ class TracedStep:
         ids = torch.zeros(self._job.batch, tokens, dtype=torch.long, device=self._device)
         classifies = type(self._model).__name__.endswith("ForSequenceClassification")
         labels = ids[:, 0] if classifies else ids
+        batch = {"input_ids": ids, "attention_mask": torch.ones_like(ids), "labels": labels}
+        if self._job.trl:
+            return self._model(**batch, fused_lm_head=True).log_probs.sum()
         with stand_ins.loss_as_on_mps(self._model):
-            loss = self._model(input_ids=ids, attention_mask=torch.ones_like(ids), labels=labels).get("loss")
+            loss = self._model(**batch).get("loss")
         if loss is None:
             raise ValueError(f"{type(self._model).__name__} has no head that gives a loss")
         return loss
 
-    def _build(self, config: Any, dtype: torch.dtype) -> Any:
+    def _build(self, config: Any, plan: Candidate) -> Any:
+        dtype = _DTYPES[plan.weight_dtype]
         config.dtype, config.get_text_config().use_cache = dtype, False
         model = models.skeleton(config).to(dtype).train()
         if model.main_input_name != "input_ids":
@@ -87,7 +91,9 @@ class TracedStep:
                 peft.inject_adapter_in_model(lora, model, low_cpu_mem_usage=True)
             for weight in model.parameters():
                 if weight.requires_grad:
-                    weight.data = weight.data.to(torch.float32 if self._plain else dtype)
+                    weight.data = weight.data.to(_DTYPES[plan.trained_dtype])
+        if self._job.trl:
+            _add_trl_loss(model)
         return model
 
     def _give_fake_weights(self) -> None:
@@ -112,6 +118,14 @@ class TracedStep:
         if fake.requires_grad:
             fake.register_post_accumulate_grad_hook(lambda weight: self._counter.take_gradient(weight))
         return fake
+
+
+def _add_trl_loss(model: Any) -> None:
+    try:
+        from trl.trainer.utils import add_fused_lm_head
+    except ImportError:
+        raise ValueError("--trl takes TRL 1.20 or later, so run `pip install -U trl`") from None
+    add_fused_lm_head(model, outputs=("log_probs", "entropy", "is_top1"))  # As SFTTrainer does.
 
 
 @contextlib.contextmanager

@@ -31,6 +31,13 @@ def test_long_enough_for_tiled_attention_and_the_chunked_loss(tmp_path, architec
     assert_within_a_tenth(tmp_path, config, Workload("fp32", tokens=2048, **METHODS[method]))
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("method", METHODS)
+def test_trl(tmp_path, method):
+    job = Workload(tokens=128, batch=2, trl=True, **METHODS[method])
+    assert_within_a_tenth(tmp_path, traced_jobs.config_of("qwen3", vocab_size=4000), job)
+
+
 def quick_if(quick, *values):
     return pytest.param(*values, marks=() if quick else pytest.mark.slow)
 

@@ -120,7 +120,7 @@ def test_next_command_is_the_recipe_with_the_same_job(estimate, tmp_path, monkey
     monkeypatch.chdir(tmp_path)
     (tmp_path / "examples").mkdir()
     (tmp_path / "examples/finetune_chat.py").touch()
-    output = estimate(folder, "--lora", 4, "--quantize", "nf4", "--tokens", 64, "--batch", 3)
+    output = estimate(folder, "--lora", 4, "--quantize", "nf4", "--tokens", 64, "--batch", 3, "--trl")
     assert "64 tokens, the model's limit" in output
     words = shlex.split(output.splitlines()[-1])
     assert words[:4] == ["python", "examples/finetune_chat.py", "--model", str(folder)]
