@@ -13,6 +13,8 @@ class Allocator final : public c10::DeviceAllocator {
   std::optional<double> fraction_;
   // The sizes of freed blocks, which a Mac keeps and can neither split nor merge. Here they are only counted.
   std::multiset<size_t> cache_;
+  // A Mac cuts smaller blocks from shared heaps, so that one of them does not show in the driver's memory.
+  static constexpr size_t kSmallestCached = 1 << 20;
 
   static double ratio_from(const char* variable, double otherwise) {
     const char* text = std::getenv(variable);
@@ -49,8 +51,8 @@ class Allocator final : public c10::DeviceAllocator {
                 "). Tried to allocate ", format_size(size), " on shared pool.");
     stats_.allocated_bytes[0].increase(size);
     stats_.active_bytes[0].increase(size);
-    if (auto fit = cache_.lower_bound(size); fit != cache_.end() && *fit <= size + size / 4)
-      return cache_.extract(fit).value();
+    auto fit = cache_.lower_bound(size);
+    if (size >= kSmallestCached && fit != cache_.end() && *fit <= size + size / 4) return cache_.extract(fit).value();
     if (limit && reserved() + size > limit) drop_cache();
     stats_.reserved_bytes[0].increase(size);
     return size;
@@ -69,7 +71,8 @@ class Allocator final : public c10::DeviceAllocator {
     std::lock_guard lock(get().mutex_);
     get().stats_.allocated_bytes[0].decrease(block->size);
     get().stats_.active_bytes[0].decrease(block->size);
-    get().cache_.insert(block->capacity);
+    if (block->capacity >= kSmallestCached) get().cache_.insert(block->capacity);
+    else get().stats_.reserved_bytes[0].decrease(block->capacity);
   }
 
   static Block* block_of(const c10::StorageImpl& storage) {

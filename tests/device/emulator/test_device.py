@@ -244,9 +244,9 @@ def test_refuses_a_view_with_too_much_storage_from_its_offset_on():
 def test_keeps_freed_blocks_until_the_cache_is_emptied():
     torch.mps.empty_cache()
     start = torch.mps.driver_allocated_memory()
-    for nbytes in (1000, 1000, 900, 2000):
+    for nbytes in (2_000_000, 2_000_000, 1_800_000, 4_000_000, 1000):
         torch.empty(nbytes, dtype=torch.uint8, device="mps")
-    assert torch.mps.driver_allocated_memory() - start == 3000
+    assert torch.mps.driver_allocated_memory() - start == 6_000_000
     torch.mps.empty_cache()
     assert torch.mps.driver_allocated_memory() == start
 
