@@ -1,5 +1,7 @@
 """The releases of each library that ds_mps works with, and the one place that compares versions."""
 
+import operator
+import re
 import sys
 from typing import NamedTuple
 
@@ -29,6 +31,7 @@ SUPPORTED = {
     "peft": Supported("PEFT", "0.22", "0.22"),
     "trl": Supported("TRL", "1.20", "1.20"),
 }
+_COMPARISONS = {"<": operator.lt, "<=": operator.le, "==": operator.eq, ">=": operator.ge, ">": operator.gt}
 
 
 def installed(library: str) -> str | None:
@@ -43,16 +46,24 @@ def installed(library: str) -> str | None:
         return None
 
 
-def matches(version: str | None, releases: str) -> bool:
-    """A pre-release counts as its release, and an unknown version as newer than all."""
-    from packaging.specifiers import SpecifierSet
-    from packaging.version import InvalidVersion, Version
+def _release(version: str) -> tuple[int, ...]:
+    """The leading numbers. Importing `packaging` for this would double what we add to `import torch`."""
+    found = re.match(r"\d+(\.\d+)*", version)
+    return (*map(int, found[0].split(".")), 0, 0) if found else (sys.maxsize,)
 
-    try:
-        release = Version(version or "").base_version
-    except InvalidVersion:
-        release = "9999"
-    return release in SpecifierSet(releases)
+
+def matches(version: str | None, releases: str) -> bool:
+    """A pre-release counts as its release, and an unknown version as newer than all.
+
+    Only as many numbers count as the bound has, so 2.16.1 matches "<=2.16".
+    """
+    for clause in releases.split(","):
+        bound = clause.lstrip("<>=")
+        length = bound.count(".") + 1
+        compare = _COMPARISONS[clause.removesuffix(bound)]
+        if not compare(_release(version or "")[:length], _release(bound)[:length]):
+            return False
+    return True
 
 
 def is_among(library: str, releases: str) -> bool:
@@ -97,7 +108,7 @@ def report_untested() -> None:
         if problem := too_old(library, version):
             if not supported.fault_of_older:  # That one is refused, and only if the job uses it.
                 warn_once(" ".join(problem))
-        elif matches(version, f">{supported.newest_tested},!={supported.newest_tested}.*"):
+        elif matches(version, f">{supported.newest_tested}"):
             newer.append(f"{library} {version} (tested up to {supported.newest_tested})")
     if newer:
         notice_once(

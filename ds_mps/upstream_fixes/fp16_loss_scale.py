@@ -63,14 +63,14 @@ _TOO_EARLY: dict[str, Any] = {
 def put_off_growth(original: Callable[..., None], optimizer: Any, *args: Any, **kwargs: Any) -> None:
     is_dynamic = getattr(optimizer, "loss_scale_config", optimizer).dynamic_loss_scale
     if is_dynamic and not any([*args, *kwargs.values()]):  # The one argument says whether it overflowed.
-        optimizer._grow_scale = functools.partial(original, optimizer, *args, **kwargs)
+        optimizer.ds_mps_grow_scale = functools.partial(original, optimizer, *args, **kwargs)
     else:
         original(optimizer, *args, **kwargs)
 
 
 def grow_after_step(original: Callable[..., Any], optimizer: Any, *args: Any, **kwargs: Any) -> Any:
     result = original(optimizer, *args, **kwargs)
-    if grow := vars(optimizer).pop("_grow_scale", None):
+    if grow := vars(optimizer).pop("ds_mps_grow_scale", None):
         grow()
     return result
 

@@ -24,13 +24,13 @@ def agree_on_memory_budget(original: Callable[..., None], engine: Any, model: An
     from ds_mps.device import memory
 
     original(engine, model)
-    engine._bucket_budget = memory.budget()
+    engine.ds_mps_bucket_budget = memory.budget()
     # The ranks that share an expert need not be in one data-parallel group.
     group = None if engine.has_moe_layers else engine.seq_data_parallel_group
     if dist.get_world_size(group) > 1:
-        least = torch.tensor([engine._bucket_budget], device=engine.device)
+        least = torch.tensor([engine.ds_mps_bucket_budget], device=engine.device)
         dist.all_reduce(least, dist.ReduceOp.MIN, group)
-        engine._bucket_budget = int(least.item())
+        engine.ds_mps_bucket_budget = int(least.item())
 
 
 @BUCKETS.patch(f"{_ENGINE}._configure_zero_optimizer", uses=["_config"], order=15, **_GIGABYTES)
@@ -38,7 +38,7 @@ def fit_zero_buckets(original: Callable[..., Any], engine: Any, optimizer: Any) 
     from ds_mps.estimate import buckets
     from ds_mps.estimate.footprint import in_words
 
-    zero, budget = engine._config.zero_config, engine._bucket_budget
+    zero, budget = engine._config.zero_config, engine.ds_mps_bucket_budget
     lowered = []
     if optimizer is not None:
         parameters = [each for group in optimizer.param_groups for each in group["params"]]
@@ -72,6 +72,6 @@ def fit_all_reduce_buckets(
     from ds_mps.compat.deepspeed.sub_groups.plan import runs
     from ds_mps.estimate.buckets import largest_bucket
 
-    most = largest_bucket(engine._bucket_budget, max((each.itemsize for each in bucket), default=1))
+    most = largest_bucket(engine.ds_mps_bucket_budget, max((each.itemsize for each in bucket), default=1))
     for run in runs([each.numel() for each in bucket], most):
         original(engine, bucket[run], *args, **kwargs)

@@ -94,11 +94,13 @@ def keep_gradients_apart(
     original: Callable[..., None], zero: Any, param: Any, group_idx: int | None = None
 ) -> None:
     """One buffer would take the gradients of all groups, so it can be too large though no group is."""
-    if "_gradients_fit" not in vars(zero):
+    if "ds_mps_gradients_fit" not in vars(zero):
         from ds_mps.compat.deepspeed.sub_groups.plan import fits
 
-        zero._gradients_fit = fits(sum(each.numel() for group in zero.params_in_partition for each in group))
-    if not (zero._gradients_fit or zero.cpu_offload):
+        zero.ds_mps_gradients_fit = fits(
+            sum(each.numel() for group in zero.params_in_partition for each in group)
+        )
+    if not (zero.ds_mps_gradients_fit or zero.cpu_offload):
         zero.grads_in_partition = param.new_empty(param.numel(), dtype=zero.dtype)
         zero.grads_in_partition_offset = 0
     original(zero, param, group_idx)

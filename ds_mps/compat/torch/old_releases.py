@@ -2,7 +2,6 @@
 
 from types import ModuleType
 
-from ds_mps.compat.torch import pinning  # noqa: F401
 from ds_mps.compat.torch.copies import OVERRIDE_USES
 from ds_mps.log import notice_once, warn_once
 from ds_mps.patching import Group, entry_points, versions

@@ -20,7 +20,7 @@ _FUNCTIONS = [
 ]
 _METHODS = ["new_empty", "new_empty_strided", "new_zeros", "new_ones", "new_full"]
 
-PINNING = Group("pin-memory", "Tensor.pin_memory", releases=_OLD)
+PINNING = Group("pin-memory", "Tensor.pin_memory", releases=_OLD)  # Without it, torch raises.
 # The dispatcher cannot catch this argument without slowing every allocation on the CPU. Wrappers can, but
 # they change what `torch.empty` is, so only a job that uses mps gets them.
 FACTORIES = Group("pinned-factories", "pin_memory=True", releases=_OLD, on_demand=True)

@@ -22,6 +22,7 @@ OPTIMIZERS_8BIT = Group(
     "bitsandbytes",
     why="Its 8-bit optimizers have no kernel on mps.",
     remove_when="bitsandbytes registers optimizer_update_8bit_blockwise for mps.",
+    uses=["torch._C:_dispatch_has_kernel_for_dispatch_key", "torch._C:_dispatch_find_schema_or_throw"],
 )
 def register_8bit_step(bitsandbytes: ModuleType) -> None:
     import torch
@@ -52,7 +53,6 @@ _COMPILED: dict[str, Any] = {
 @UNCOMPILED_WEIGHTS.patch(f"{_MPS_OPS}:_quantize_4bit_compute", **_COMPILED)
 @UNCOMPILED_WEIGHTS.patch(f"{_MPS_OPS}:_quantize_blockwise_compute", **_COMPILED)
 @UNCOMPILED_WEIGHTS.patch(f"{_DEFAULT_OPS}:_dequantize_blockwise_compute", **_COMPILED)
-@UNCOMPILED_STEP.patch(f"{_DEFAULT_OPS}:_optimizer_precondition_32bit", **_COMPILED)
 def run_uncompiled(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """The undecorated function is at the end of the chain of wrappers."""
     return (inspect.unwrap(original) if args[0].is_mps else original)(*args, **kwargs)
@@ -65,6 +65,11 @@ def dequantize_with_metal(
     from ds_mps.low_memory.bitsandbytes_ops import expand_4bit
 
     return (expand_4bit if A_flat.is_mps else original)(A_flat, absmax, code, blocksize, shape, dtype)
+
+
+@UNCOMPILED_STEP.patch(f"{_DEFAULT_OPS}:_optimizer_precondition_32bit", **_COMPILED)
+def precondition_uncompiled(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    return run_uncompiled(original, *args, **kwargs)
 
 
 @UNCOMPILED_STEP.patch(f"{_DEFAULT_OPS}:_optimizer_update_32bit", **_COMPILED)

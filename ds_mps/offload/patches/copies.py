@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from ds_mps.offload.patches import ENGINE, host_gradients  # noqa: F401
+from ds_mps.offload.patches import ENGINE
 from ds_mps.patching import Group, entry_points
 
 _UNSAFE_COPIES: dict[str, Any] = {

@@ -10,7 +10,7 @@ from tests.support import mac_rules, tiny
 from tests.support.huggingface import fresh_accelerate
 
 
-@pytest.mark.needs_patches("load-on-one-thread", "device-map")
+@pytest.mark.needs_patches("load-on-one-thread")
 @pytest.mark.parametrize("device_map", ["mps", "mps:0", "auto", {"": 1}, {"": "mps:1"}], ids=str)
 def test_loads_straight_to_mps_on_one_thread(tmp_path, monkeypatch, device_map):
     from transformers import core_model_loading
@@ -30,6 +30,16 @@ def test_loads_straight_to_mps_on_one_thread(tmp_path, monkeypatch, device_map):
     assert threads == {threading.current_thread()}
     assert {str(parameter.device) for parameter in model.parameters()} == {"mps:0"}
     torch.testing.assert_close(model.state_dict(), expected.state_dict(), rtol=0, atol=0, check_device=False)
+
+
+@pytest.mark.needs_patches("device-map")
+@pytest.mark.parametrize("place", [1, "mps:0", "mps:1"])
+def test_any_name_of_the_gpu_takes_the_form_that_transformers_knows_for_mps(place):
+    """In any other form it reads weights through memory-mapped files, which it avoids on a Mac."""
+    from transformers.integrations.accelerate import check_and_set_device_map
+
+    device_map = check_and_set_device_map({"body": place, "head": "cpu"})
+    assert device_map == {"body": torch.device("mps"), "head": "cpu"}
 
 
 @pytest.fixture

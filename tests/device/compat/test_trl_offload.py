@@ -4,6 +4,7 @@ import torch
 from ds_mps.errors import ConfigError
 
 
+@pytest.mark.needs_patches("trl-activation-offload")
 def test_activation_offloading_is_refused():
     from trl.models import get_act_offloading_ctx_manager
 

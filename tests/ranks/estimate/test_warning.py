@@ -39,6 +39,7 @@ def initialize(stage, budget_of_mac, sharded_init=False, optimizer=None):
     return warnings
 
 
+@pytest.mark.needs_patches("deepspeed-memory-warning")
 @pytest.mark.parametrize(
     ("options", "needed", "shortfall"),
     [({"stage": 0}, "4.0", "2.5"), ({"stage": 3, "sharded_init": True}, "2.0", "0.5")],
