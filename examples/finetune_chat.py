@@ -48,7 +48,7 @@ def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
     add("--output", type=Path, default=Path("chat-output"), help="the folder for checkpoints and results")
     add("--method", choices=["lora", "qlora", "full"], default="lora")
     add("--dtype", choices=["bfloat16", "float32"], default="bfloat16")
-    add("--optimizer", choices=["adamw_torch", "adamw_8bit"], default="adamw_torch")
+    add("--optimizer", choices=["adamw_torch_fused", "adamw_8bit"], default="adamw_torch_fused")
     add("--learning-rate", type=real, help="default: 2e-4, or 2e-5 with --method full")
     add("--lora-rank", type=whole, default=16)
     add("--epochs", type=real, default=3)
