@@ -1,12 +1,16 @@
 """DeepSpeed unscales fp16 gradients by a scale that the loss did not have. Seen in 0.20.3."""
 
 import functools
+import math
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
 from ds_mps.patching import Group, entry_points
 
 _OPTIMIZER = "deepspeed.runtime.fp16.fused_optimizer:FP16_Optimizer"
+_ZERO = "deepspeed.runtime.zero.stage_1_and_2:DeepSpeedZeroOptimizer"
+_STAGE3 = "deepspeed.runtime.zero.stage3:DeepSpeedZeroOptimizer_Stage3"
 FIX = Group(
     "fp16-loss-scale",
     "fp16 without ZeRO",
@@ -78,8 +82,51 @@ def grow_after_step(original: Callable[..., Any], optimizer: Any, *args: Any, **
 for _wrapper in (
     _OPTIMIZER,
     "deepspeed.runtime.fp16.unfused_optimizer:FP16_UnfusedOptimizer",
-    "deepspeed.runtime.zero.stage_1_and_2:DeepSpeedZeroOptimizer",
-    "deepspeed.runtime.zero.stage3:DeepSpeedZeroOptimizer_Stage3",
+    _ZERO,
+    _STAGE3,
 ):
     GROWTH.patch(f"{_wrapper}._update_scale", **_TOO_EARLY)(put_off_growth)
     GROWTH.patch(f"{_wrapper}.step", order=25, **_TOO_EARLY)(grow_after_step)
+
+
+AUTOCAST = Group(
+    "fp16-autocast-scale",
+    "torch_autocast in fp16 under ZeRO",
+    needed_by=entry_points.DEEPSPEED_CONFIG,
+    when=lambda config: config.zero_enabled and str(config.torch_autocast_dtype) == "torch.float16",
+)
+
+
+def step_with_autocast_scale(original: Callable[..., Any], zero: Any, *args: Any, **kwargs: Any) -> Any:
+    """ZeRO unscales, clips and skips as for a scale that the user set. The GradScaler only picks the next."""
+    import torch
+
+    scaler = zero.torch_autocast_gradscaler
+    if scaler is None or zero.custom_loss_scaler:
+        return original(zero, *args, **kwargs)
+    if not getattr(zero, "compute_grad_norm", True):  # Otherwise the norm shows an overflow.
+        zero.check_grad_overflow = True
+    zero.torch_autocast_gradscaler = None
+    zero.custom_loss_scaler, zero.external_loss_scale = True, scaler.get_scale()
+    try:
+        result = original(zero, *args, **kwargs)
+    finally:
+        zero.torch_autocast_gradscaler = scaler
+        zero.custom_loss_scaler, zero.external_loss_scale = False, None
+    # A GradScaler learns of an overflow only from gradients, so it is shown one that all ranks agree on.
+    witness = torch.zeros(1, device="mps")
+    witness.grad = torch.full_like(witness, math.inf if zero.overflow else 0.0)
+    scaler.unscale_(SimpleNamespace(param_groups=[{"params": [witness]}]))
+    scaler.update()
+    return result
+
+
+for _wrapper in (_ZERO, _STAGE3):
+    AUTOCAST.patch(
+        f"{_wrapper}.step",
+        why="ZeRO clips gradients that are still scaled, and updates its GradScaler for each group, but "
+        "never after an overflow.",
+        remove_when="ZeRO clips by the GradScaler's scale, and updates it once in every step.",
+        uses=["torch_autocast_gradscaler", "custom_loss_scaler", "external_loss_scale"],
+        order=30,
+    )(step_with_autocast_scale)

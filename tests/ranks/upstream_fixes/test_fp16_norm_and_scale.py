@@ -53,3 +53,34 @@ def test_a_step_that_grows_the_scale_is_like_any_other(ranks, stage, optimizer):
     # A power of two changes no digit, except in gradients small enough to be subnormal.
     assert losses == pytest.approx(steady_losses, abs=1e-3)
     assert norms == pytest.approx(steady_norms, rel=TOLERANCE)
+
+
+def train_under_autocast_after_an_overflow(stage, zero):
+    autocast = {"enabled": True, "dtype": "float16"}
+    settings = training.deepspeed_config(stage, 1, zero, gradient_clipping=0.5, torch_autocast=autocast)
+    engine = training.make_engine(settings)
+    scaler = engine.optimizer.torch_autocast_gradscaler
+    scaler.load_state_dict(scaler.state_dict() | {"scale": 2.0**10, "growth_interval": 2})
+    try:
+        engine.backward(engine(*training.micro_batches(0)[0]) * (1e9 if engine.global_rank == 0 else 1))
+        engine.step()
+        result = training.train_steps(engine, range(6)), training.full_weights(engine)
+        return result, engine.skipped_steps, scaler.get_scale()
+    finally:
+        engine.destroy()
+
+
+@pytest.mark.parametrize(
+    ("stage", "zero"),
+    [
+        pytest.param(2, {}, marks=pytest.mark.needs_patches("fp16-autocast-scale")),
+        (2, {"offload_optimizer": {"device": "cpu"}}),
+        (3, {"sub_group_size": 100}),
+        (3, {"offload_optimizer": {"device": "cpu"}}),
+    ],
+    ids=str,
+)
+def test_autocast_clips_true_gradients_and_updates_its_scale_once_a_step(ranks, stage, zero):
+    for result, skipped, scale in ranks(2).run(train_under_autocast_after_an_overflow, stage, zero):
+        training.assert_same_training(result, training.plain_training(clip=0.5), TOLERANCE)
+        assert (skipped, scale) == (1, 2**12)  # Halved once, and doubled after every second step of six.
