@@ -13,6 +13,8 @@ from ds_mps.device import memory
 
 # Both are shares of the budget.
 _FULL, _GROWTH = 0.8, 0.05
+# What one step needs is measured again after this many, since an evaluation may have inflated it.
+STEPS_TRUSTED = 100
 
 
 class Trimmer:
@@ -20,6 +22,7 @@ class Trimmer:
 
     def __init__(self) -> None:
         self._one_step_needs: int | None = 0  # None from an emptying until the next step has shown it.
+        self._steps_since_measured = 0
         self._open_steps = 0
 
     def end_step(self) -> None:
@@ -27,8 +30,11 @@ class Trimmer:
             return
         held, budget = torch.mps.driver_allocated_memory(), memory.budget()
         if self._one_step_needs is None:
-            self._one_step_needs = held
-        elif held > max(_FULL * budget, self._one_step_needs + _GROWTH * budget):
+            self._one_step_needs, self._steps_since_measured = held, 0
+            return
+        self._steps_since_measured += 1
+        needed = self._one_step_needs if self._steps_since_measured < STEPS_TRUSTED else 0
+        if held > max(_FULL * budget, needed + _GROWTH * budget):
             torch.mps.empty_cache()
             self._one_step_needs = None
 

@@ -4,6 +4,7 @@ A Mac reads the source of a non-blocking upload only when the queue gets there, 
 So it is given a private copy, which is held until an event shows that the queue has passed.
 """
 
+import threading
 from collections import deque
 
 import torch
@@ -17,23 +18,27 @@ class _Backlog:
     def __init__(self) -> None:
         self._copies: deque[tuple[torch.mps.Event, torch.Tensor]] = deque()
         self.nbytes = 0
+        # Waiting for an event lets other threads run, and one of them could drop a copy that is unread.
+        self._lock = threading.RLock()
 
     def hold(self, staged: torch.Tensor) -> None:
         event = torch.mps.Event()
         event.record()
-        self._copies.append((event, staged))
-        self.nbytes += staged.nbytes
+        with self._lock:
+            self._copies.append((event, staged))
+            self.nbytes += staged.nbytes
 
     def release(self, down_to: float = float("inf")) -> None:
         """Drop the copies that have been read, and wait for older ones until `down_to` bytes are left."""
-        while self._copies:
-            event, staged = self._copies[0]
-            if not event.query():
-                if self.nbytes <= down_to:
-                    return
-                event.synchronize()
-            self._copies.popleft()
-            self.nbytes -= staged.nbytes
+        with self._lock:
+            while self._copies:
+                event, staged = self._copies[0]
+                if not event.query():
+                    if self.nbytes <= down_to:
+                        return
+                    event.synchronize()
+                self._copies.popleft()
+                self.nbytes -= staged.nbytes
 
 
 backlog = _Backlog()

@@ -1,5 +1,6 @@
 """Faults of mps that torch 2.15 no longer has."""
 
+from collections.abc import Callable
 from types import ModuleType
 
 from ds_mps.compat.torch.copies import OVERRIDE_USES
@@ -34,11 +35,25 @@ def _warn_of_a_higher_limit() -> None:
     from ds_mps.device import memory
 
     if memory.allocation_limit() > 1:
-        warn_once(
-            "Your PYTORCH_MPS_*_WATERMARK_RATIO lets this job use more than the GPU's recommended memory. "
-            f"Metal can then skip work, and {versions.describe('torch')} goes on with garbage and no error. "
-            "Unset both variables, or upgrade to torch 2.15."
-        )
+        _warn_of_garbage("Your PYTORCH_MPS_*_WATERMARK_RATIO", "Unset both variables")
+
+
+@MEMORY_LIMIT.patch(
+    "torch.mps:set_per_process_memory_fraction",
+    why="It can lift that limit again.",
+    remove_when=_UNTIL,
+)
+def warn_of_a_lifted_limit(original: Callable[[float], None], fraction: float) -> None:
+    original(fraction)
+    if fraction == 0 or fraction > 1:  # 0 means no limit.
+        _warn_of_garbage(f"set_per_process_memory_fraction({fraction})", "Pass at most 1.0, and not 0")
+
+
+def _warn_of_garbage(cause: str, remedy: str) -> None:
+    warn_once(
+        f"{cause} lets this job use more than the GPU's recommended memory. Metal can then skip work, and "
+        f"{versions.describe('torch')} goes on with garbage and no error. {remedy}, or upgrade to torch 2.15."
+    )
 
 
 @NORMS.on_import(

@@ -9,6 +9,7 @@ from typing import Any
 
 from ds_mps.compat.torch.copies import OVERRIDE_USES
 from ds_mps.patching import Group
+from ds_mps.patching.gate import job_is_on_mps
 from ds_mps.patching.import_hooks import after_import
 
 _OLD, _UNTIL = "<2.14", "torch 2.14 is the oldest supported."
@@ -38,7 +39,8 @@ def pin_by_copying(module: ModuleType) -> None:
     dispatcher.override("_pin_memory", lambda torchs: _copy, key="CPU")
     first_use.then(_wrap_factories)
     # On its exit, zero.Init puts back the factories that DeepSpeed found while it was being imported.
-    after_import("deepspeed.accelerator", lambda module: _wrap_factories())
+    if job_is_on_mps("torch"):
+        after_import("deepspeed.accelerator", lambda module: _wrap_factories())
 
 
 def _copy(keys: object, tensor: Any, device: object = None) -> Any:

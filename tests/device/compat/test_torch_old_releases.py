@@ -105,3 +105,11 @@ def test_a_users_limit_is_kept_with_a_warning_if_it_is_unsafe(environment, setti
     old_releases.stop_at_recommended_memory(torch.mps)
     assert {name: environment[name] for name in (HIGH, LOW) if name in environment} == settings
     assert ["garbage" in warning for warning in warnings_given()] == [True] * warned
+
+
+@old_torch
+@pytest.mark.parametrize(("fraction", "warnings"), [(0.5, 0), (1.0, 0), (1.5, 1), (0.0, 1)])
+def test_lifting_the_limit_from_the_script_gets_a_warning(monkeypatch, warnings_given, fraction, warnings):
+    monkeypatch.setattr(torch._C, "_mps_setMemoryFraction", lambda fraction: None)
+    torch.mps.set_per_process_memory_fraction(fraction)
+    assert ["garbage" in warning for warning in warnings_given()] == [True] * warnings
