@@ -11,6 +11,10 @@ from ds_mps.log import warn_once
 PATCH_MODULES = {
     "torch": [
         "compat.torch.device",
+        "compat.torch.device_index",
+        "compat.torch.sync_batch_norm",
+        "cuda_redirect.patches.redirect",
+        "cuda_redirect.patches.advice",
         "compat.torch.process_groups",
         "compat.torch.collectives",
         "compat.torch.gloo_address",

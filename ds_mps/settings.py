@@ -75,6 +75,7 @@ def _names(text: str) -> frozenset[str]:
 
 
 DISABLE = Setting("DS_MPS_DISABLE", False, _switch)
+CUDA = Setting("DS_MPS_CUDA", False, _switch)
 ZERO_COPY = Setting("DS_MPS_ZERO_COPY", True, _switch)
 METAL = Setting("DS_MPS_METAL", True, _switch)
 LOW_MEMORY = Setting("DS_MPS_LOW_MEMORY", True, _switch)
