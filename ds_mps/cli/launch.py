@@ -4,6 +4,7 @@ import argparse
 import os
 import shlex
 
+from ds_mps import settings
 from ds_mps.errors import ConfigError
 from ds_mps.launch import environment
 from ds_mps.launch.hosts import add_host_arguments, hosts_from
@@ -34,6 +35,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="NAME[=VALUE]",
         help="forward one more variable; repeatable",
     )
+    parser.add_argument(
+        "--cuda", action="store_true", help="serve a script written for CUDA with mps (sets DS_MPS_CUDA=1)"
+    )
     kind = parser.add_mutually_exclusive_group()
     kind.add_argument("-m", "--module", action="store_true", help="run SCRIPT as `python -m` would")
     kind.add_argument("--no-python", "--no_python", action="store_true", help="run SCRIPT as a program")
@@ -51,7 +55,7 @@ def run(args: argparse.Namespace) -> int:
         kind=kind_of(module=args.module, no_python=args.no_python),
         target=command[0],
         arguments=command[1:],
-        env=environment.forwarded(args.env),
+        env=environment.forwarded(args.env) | ({settings.CUDA.name: "1"} if args.cuda else {}),
         access=Access(args.ssh_port, args.python),
         interface=args.interface,
         master_port=args.master_port,

@@ -1,0 +1,53 @@
+"""`autocast` and `GradScaler` for "cuda", in the user's own code. torch would turn both off."""
+
+from types import ModuleType
+from typing import Any
+
+from ds_mps.cuda_redirect.callers import user_is_calling
+from ds_mps.cuda_redirect.patches.common import UNTIL, F, keep_builtin, loaded, redirecting, wrapping
+
+_WHY = "It is asked for CUDA, and would have no effect on mps tensors."
+_QUERIES = ("is_autocast_enabled", "get_autocast_dtype", "get_autocast_gpu_dtype")
+
+AUTOCAST = redirecting("cuda-autocast", "autocast and GradScaler")
+
+
+def _served(device_type: Any) -> Any:
+    devices = loaded("devices")
+    return devices.served("cuda") if devices.is_cuda(device_type) and user_is_calling() else device_type
+
+
+@wrapping(AUTOCAST, "torch.amp.autocast_mode:autocast.__init__", why=_WHY)
+def autocast_on_mps(original: F, self: Any, device_type: str, *args: Any, **kwargs: Any) -> None:
+    original(self, _served(device_type), *args, **kwargs)
+
+
+@wrapping(AUTOCAST, "torch.amp.grad_scaler:GradScaler.__init__", why=_WHY)
+def scaler_on_mps(original: F, self: Any, *args: Any, **kwargs: Any) -> None:
+    if user_is_calling():  # The default device is "cuda" or, in later releases, the accelerator.
+        device = args[0] if args else kwargs.pop("device", None)
+        args = (_served(device or "cuda"), *args[1:])
+    original(self, *args, **kwargs)
+
+
+@wrapping(AUTOCAST, "torch.amp.autocast_mode:custom_fwd", "torch.amp.autocast_mode:custom_bwd", why=_WHY)
+def custom_function_on_mps(original: F, /, *args: Any, device_type: str, **kwargs: Any) -> Any:
+    return original(*args, device_type=_served(device_type), **kwargs)
+
+
+@wrapping(AUTOCAST, "torch:is_autocast_enabled", "torch:get_autocast_dtype", why=_WHY)
+def ask_about_mps(original: F, device_type: str = "cuda") -> Any:
+    return original(_served(device_type))
+
+
+@wrapping(AUTOCAST, "torch:get_autocast_gpu_dtype", why=_WHY)
+def dtype_on_mps(original: F) -> Any:
+    import torch
+
+    return torch.get_autocast_dtype("mps") if user_is_calling() else original()
+
+
+@AUTOCAST.on_import("torch", why="TorchScript knows the wrapped functions by identity.", remove_when=UNTIL)
+def keep_queries_builtin(torch: ModuleType) -> None:
+    for name in _QUERIES:
+        keep_builtin(torch, name)

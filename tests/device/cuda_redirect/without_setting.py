@@ -1,0 +1,62 @@
+"""What a script written for CUDA is told when DS_MPS_CUDA is not set."""
+
+import contextlib
+import io
+
+import pytest
+import torch
+
+from tests.device.cuda_redirect.checks import run_all
+
+
+@contextlib.contextmanager
+def warnings_of_ours():
+    lines = []
+    with contextlib.redirect_stderr(io.StringIO()) as said:
+        yield lines
+    lines += [line for line in said.getvalue().splitlines() if line.startswith("[ds_mps] warning")]
+
+
+def check_nothing_is_redirected():
+    assert not torch.cuda.is_available()
+    assert torch.Tensor.to is torch._C.TensorBase.to and torch.tensor is torch._C._VariableFunctions.tensor
+    assert torch.Generator is torch._C.Generator
+
+
+def check_errors_keep_their_type_and_name_the_setting():
+    no_cuda = RuntimeError if torch.backends.cuda.is_built() else AssertionError
+    no_function = RuntimeError if torch.backends.cuda.is_built() else AttributeError
+    torch.save(torch.ones(1), "one.pt")
+    for kind, call in [
+        (no_cuda, lambda: torch.ones(1).cuda()),
+        (no_cuda, lambda: torch.ones(1).to("cuda:0")),
+        (no_cuda, lambda: torch.zeros(1, device="cuda")),
+        (no_cuda, lambda: torch.tensor([1], device="cuda")),
+        (no_cuda, torch.cuda.synchronize),
+        (no_cuda, torch.cuda.get_device_name),
+        (no_function, lambda: torch.cuda.set_device(0)),
+        (RuntimeError, torch.cuda.Stream),
+        (RuntimeError, lambda: torch.load("one.pt", map_location="cuda")),
+    ]:
+        with pytest.raises(kind, match="set DS_MPS_CUDA=1") as caught:
+            call()
+        assert str(caught.value).count("DS_MPS_CUDA") == 1
+
+
+def check_a_scaler_that_turned_itself_off():
+    def enter(dtype):
+        with warnings_of_ours() as lines, torch.autocast("mps", dtype):
+            pass
+        return lines
+
+    torch.amp.GradScaler(enabled=False), torch.amp.GradScaler("mps")
+    assert not enter(torch.float16)
+    torch.cuda.amp.GradScaler()
+    assert not enter(torch.bfloat16)
+    (warning,) = enter(torch.float16)
+    assert 'GradScaler("mps")' in warning
+    assert not enter(torch.float16)
+
+
+if __name__ == "__main__":
+    run_all(globals())
