@@ -1,8 +1,8 @@
 """Scripts use their local rank as a device index, but every local rank is on mps:0.
 
 mps's allocator and device guard ignore the index, so factories, `to` and `torch.accelerator` need nothing.
-These are the places that compare it or pass it on. DDP's `device_ids` and a process group's `device_id`
-have patches of their own.
+These are the places that compare it or pass it on. DDP's `device_ids`, a process group's `device_id` and
+transformers' `device_map` have patches of their own.
 """
 
 from collections.abc import Callable
@@ -14,10 +14,9 @@ _UNTIL = "It maps local ranks to the one mps device."
 _FEATURE = "a local rank as the device in {}"
 
 FSDP1 = Group("rank-index-fsdp1", _FEATURE.format("FSDP version 1"), needed_by=entry_points.FSDP1)
-# Without these three, the library's own error names the device.
+# Without these two, the library's own error names the device.
 COMPILE = Group("rank-index-compile", _FEATURE.format("compiled code"))
 SAFETENSORS = Group("rank-index-safetensors", _FEATURE.format("safetensors' load_file"))
-DEVICE_MAP = Group("rank-index-device-map", _FEATURE.format("from_pretrained's device_map"))
 
 
 @FSDP1.patch(
@@ -64,15 +63,3 @@ def load_file_to_the_one_device(
 
     device = without_rank(device)
     return original(filename, "mps" if device in (0, "mps:0") else device, *args, **kwargs)
-
-
-@DEVICE_MAP.patch(
-    "transformers.integrations.accelerate:check_and_set_device_map",
-    why="transformers and Accelerate take each index in a device_map for a GPU of its own.",
-    remove_when=_UNTIL,
-    order=10,
-)
-def device_map_on_the_one_device(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    from ds_mps.device.names import rename_in_device_map, without_rank
-
-    return rename_in_device_map(without_rank, original(*args, **kwargs))

@@ -6,18 +6,12 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from ds_mps.patching import Group, entry_points
-from ds_mps.patching.entry_points import EntryPoint
 
 F = Callable[..., Any]
+START = entry_points.INIT_PROCESS_GROUP
 UNTIL = "Never: it is a feature."
 ADVICE_ORDER = 20
 ORDER = 30  # Outside the advice, so a call that is served never reaches that.
-
-
-def redirecting(
-    name: str, feature: str, needed_by: EntryPoint | Sequence[EntryPoint] = entry_points.INIT_PROCESS_GROUP
-) -> Group:
-    return Group(name, f"{feature} under DS_MPS_CUDA", needed_by=needed_by, on_demand=True)
 
 
 def wrapping(group: Group, *targets: str, why: str, uses: Sequence[str] = ()) -> Callable[[F], F]:
@@ -33,11 +27,3 @@ def wrapping(group: Group, *targets: str, why: str, uses: Sequence[str] = ()) ->
 def loaded(module: str) -> Any:
     """A module of `cuda_redirect` that needs torch. An `import` would double the time of `Tensor.to`."""
     return importlib.import_module(f"ds_mps.cuda_redirect.{module}")
-
-
-def keep_builtin(torch: Any, name: str) -> None:
-    """Let pickle and TorchScript, which go by identity, take our wrapper for the builtin `torch.name`."""
-    wrapper = getattr(torch, name)
-    wrapper.__module__, wrapper.__qualname__ = "torch", name
-    if operator := torch.jit._builtins._find_builtin(wrapper.__wrapped__):
-        torch.jit._builtins._register_builtin(wrapper, operator)

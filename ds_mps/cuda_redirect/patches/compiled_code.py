@@ -3,15 +3,21 @@
 from typing import Any
 
 from ds_mps.cuda_redirect.callers import is_users
-from ds_mps.cuda_redirect.patches.common import F, loaded, redirecting, wrapping
+from ds_mps.cuda_redirect.patches.common import F, loaded, wrapping
 from ds_mps.cuda_redirect.patches.cuda_module import served_name
+from ds_mps.patching import Group
 from ds_mps.patching.entry_points import EntryPoint
 
 _VARIABLES = "torch._dynamo.variables.torch"
 _CONSTANT = ("is_available", "is_initialized", "is_bf16_supported", "device_count", "current_device")
 _AUTOCAST_QUERIES = ("is_autocast_enabled", "get_autocast_dtype")
 
-COMPILE = redirecting("cuda-compile", "torch.compile", EntryPoint("torch._dynamo:optimize"))
+COMPILE = Group(
+    "cuda-compile",
+    "torch.compile under DS_MPS_CUDA",
+    needed_by=EntryPoint("torch._dynamo:optimize"),
+    on_demand=True,
+)
 
 
 @wrapping(COMPILE, "torch._dynamo.output_graph:OutputGraph.create_proxy", why="A graph names CUDA.")

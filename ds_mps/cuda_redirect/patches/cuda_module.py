@@ -6,7 +6,8 @@ from types import ModuleType
 from typing import Any
 
 from ds_mps.cuda_redirect.callers import user_is_calling
-from ds_mps.cuda_redirect.patches.common import UNTIL, F, loaded, redirecting, wrapping
+from ds_mps.cuda_redirect.patches.common import START, UNTIL, F, loaded, wrapping
+from ds_mps.patching import Group
 
 # `functions.py` has one of the same name for each.
 _SERVED = {
@@ -27,9 +28,15 @@ _SERVED = {
 }
 _WHY = "The user's script expects CUDA."
 
-FUNCTIONS = redirecting("cuda-functions", "torch.cuda's functions")
-SPAWN = redirecting("cuda-spawn", "the device count in spawned ranks")
-MISSING_PACKAGES = redirecting("cuda-missing-packages", "advice on Triton and flash-attn", ())
+FUNCTIONS = Group(
+    "cuda-functions", "torch.cuda's functions under DS_MPS_CUDA", needed_by=START, on_demand=True
+)
+SPAWN = Group(
+    "cuda-spawn", "the device count in spawned ranks under DS_MPS_CUDA", needed_by=START, on_demand=True
+)
+MISSING_PACKAGES = Group(
+    "cuda-missing-packages", "advice on Triton and flash-attn under DS_MPS_CUDA", on_demand=True
+)
 
 
 def served_name(function: object) -> str | None:

@@ -4,20 +4,27 @@ from types import ModuleType
 from typing import Any
 
 from ds_mps.cuda_redirect.callers import caller
-from ds_mps.cuda_redirect.patches.common import UNTIL, F, keep_builtin, loaded, redirecting, wrapping
-from ds_mps.patching import entry_points
+from ds_mps.cuda_redirect.patches.common import START, UNTIL, F, loaded, wrapping
+from ds_mps.patching import Group, entry_points
 from ds_mps.patching.entry_points import EntryPoint
 
 _WHY = "It is given a CUDA device."
 _FROM_DATA = ("tensor", "as_tensor", "asarray")
 
-TENSORS = redirecting("cuda-tensors", "making and moving tensors")
-TYPES = redirecting("cuda-types", "torch.Generator and torch.cuda.FloatTensor")
-LOADING = redirecting("cuda-loading", "torch.load")
-MESH = redirecting("cuda-mesh", "DeviceMesh")
-FSDP1 = redirecting("cuda-fsdp1", "FSDP version 1", entry_points.FSDP1)
-DEVICE_MAP = redirecting(
-    "cuda-device-map", "device_map", EntryPoint("transformers.modeling_utils:PreTrainedModel.from_pretrained")
+TENSORS = Group(
+    "cuda-tensors", "making and moving tensors under DS_MPS_CUDA", needed_by=START, on_demand=True
+)
+TYPES = Group("cuda-types", "CUDA's tensor types under DS_MPS_CUDA", needed_by=START, on_demand=True)
+STAND_INS = Group("cuda-stand-ins", "torch.Generator under DS_MPS_CUDA", needed_by=START, on_demand=True)
+IDENTITIES = Group("cuda-identities", "torch.tensor under DS_MPS_CUDA", needed_by=START, on_demand=True)
+LOADING = Group("cuda-loading", "torch.load under DS_MPS_CUDA", needed_by=START, on_demand=True)
+MESH = Group("cuda-mesh", "DeviceMesh under DS_MPS_CUDA", needed_by=START, on_demand=True)
+FSDP1 = Group("cuda-fsdp1", "FSDP version 1 under DS_MPS_CUDA", needed_by=entry_points.FSDP1, on_demand=True)
+DEVICE_MAP = Group(
+    "cuda-device-map",
+    "device_map under DS_MPS_CUDA",
+    needed_by=EntryPoint("transformers.modeling_utils:PreTrainedModel.from_pretrained"),
+    on_demand=True,
 )
 
 
@@ -64,27 +71,6 @@ def default_to_mps(original: F, context: Any, device: Any) -> None:
     original(context, _served(device))
 
 
-@TENSORS.on_import(
-    "torch",
-    why="The default device, pickle and TorchScript know the wrapped functions by identity.",
-    remove_when=UNTIL,
-    uses=["torch._C:_VariableFunctions", "torch.jit._builtins:_register_builtin"],
-)
-def keep_identities(torch: ModuleType) -> None:
-    from torch.utils._device import _device_constructors
-
-    for name in _FROM_DATA:
-        keep_builtin(torch, name)
-        _device_constructors().add(getattr(torch._C._VariableFunctions, name))
-    for name in ("to", "cuda", "new_tensor"):
-        _name_method(torch, name)
-
-
-def _name_method(torch: ModuleType, name: str) -> None:
-    method = getattr(torch.Tensor, name)
-    method.__module__, method.__qualname__ = "torch", f"Tensor.{name}"
-
-
 @wrapping(TYPES, "torch._tensor:Tensor.type", why="It is given a CUDA tensor type.")
 def convert_to_mps(original: F, tensor: Any, dtype: Any = None, *args: Any, **kwargs: Any) -> Any:
     if wanted := loaded("stand_ins").cuda_dtype(dtype):
@@ -104,13 +90,12 @@ def default_type_on_mps(original: F, t: Any, /) -> None:
 
 
 def _types_are_served() -> bool:
-    return TYPES.state == "applied"
+    return STAND_INS.state == "applied"
 
 
-@TYPES.on_import("torch", why="C++ types cannot be wrapped.", remove_when=UNTIL)
+@STAND_INS.on_import("torch", why="C++ types cannot be wrapped.", remove_when=UNTIL)
 def offer_stand_ins(torch: ModuleType) -> None:
     loaded("stand_ins").install(_types_are_served)
-    _name_method(torch, "type")
 
 
 @wrapping(LOADING, "torch.serialization:default_restore_location", why="A file or map_location names CUDA.")
@@ -164,3 +149,24 @@ def device_map_on_mps(original: F, /, *args: Any, **kwargs: Any) -> Any:
     from ds_mps.device.names import rename_in_device_map
 
     return rename_in_device_map(_served, original(*args, **kwargs))
+
+
+@IDENTITIES.on_import(
+    "torch",
+    why="The default device, pickle and TorchScript know the wrapped functions by identity.",
+    remove_when=UNTIL,
+    uses=["torch._C:_VariableFunctions"],
+)
+def keep_identities(torch: ModuleType) -> None:
+    from torch.jit._builtins import _find_builtin, _register_builtin
+    from torch.utils._device import _device_constructors
+
+    _device_constructors().update(getattr(torch._C._VariableFunctions, name) for name in _FROM_DATA)
+    for name in (*_FROM_DATA, "is_autocast_enabled", "get_autocast_dtype", "get_autocast_gpu_dtype"):
+        if builtin := getattr(wrapper := getattr(torch, name), "__wrapped__", None):
+            wrapper.__module__, wrapper.__qualname__ = "torch", name
+            if operator := _find_builtin(builtin):
+                _register_builtin(wrapper, operator)
+    for name in ("to", "cuda", "new_tensor", "type"):
+        if hasattr(wrapper := getattr(torch.Tensor, name), "__wrapped__"):
+            wrapper.__module__, wrapper.__qualname__ = "torch", f"Tensor.{name}"

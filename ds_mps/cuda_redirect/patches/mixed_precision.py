@@ -1,15 +1,16 @@
 """`autocast` and `GradScaler` for "cuda", in the user's own code. torch would turn both off."""
 
-from types import ModuleType
 from typing import Any
 
 from ds_mps.cuda_redirect.callers import user_is_calling
-from ds_mps.cuda_redirect.patches.common import UNTIL, F, keep_builtin, loaded, redirecting, wrapping
+from ds_mps.cuda_redirect.patches.common import START, F, loaded, wrapping
+from ds_mps.patching import Group
 
 _WHY = "It is asked for CUDA, and would have no effect on mps tensors."
-_QUERIES = ("is_autocast_enabled", "get_autocast_dtype", "get_autocast_gpu_dtype")
 
-AUTOCAST = redirecting("cuda-autocast", "autocast and GradScaler")
+AUTOCAST = Group(
+    "cuda-autocast", "autocast and GradScaler under DS_MPS_CUDA", needed_by=START, on_demand=True
+)
 
 
 def _served(device_type: Any) -> Any:
@@ -45,9 +46,3 @@ def dtype_on_mps(original: F) -> Any:
     import torch
 
     return torch.get_autocast_dtype("mps") if user_is_calling() else original()
-
-
-@AUTOCAST.on_import("torch", why="TorchScript knows the wrapped functions by identity.", remove_when=UNTIL)
-def keep_queries_builtin(torch: ModuleType) -> None:
-    for name in _QUERIES:
-        keep_builtin(torch, name)

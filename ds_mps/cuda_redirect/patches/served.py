@@ -5,6 +5,7 @@ from ds_mps.cuda_redirect.patches import compiled_code, cuda_module, device_name
 GROUPS = [
     device_names.TENSORS,
     device_names.TYPES,
+    device_names.STAND_INS,
     device_names.LOADING,
     device_names.MESH,
     device_names.FSDP1,
@@ -14,6 +15,7 @@ GROUPS = [
     cuda_module.MISSING_PACKAGES,
     mixed_precision.AUTOCAST,
     compiled_code.COMPILE,
+    device_names.IDENTITIES,  # Last, since it needs the wrappers to be there.
 ]
 
 
@@ -21,5 +23,10 @@ def start() -> None:
     for group in GROUPS:
         group.arm()
     # These must not wait for an entry point, since a script could go on without a word on the CPU.
-    for group in (device_names.TENSORS, cuda_module.FUNCTIONS, mixed_precision.AUTOCAST):
+    for group in (
+        device_names.TENSORS,
+        device_names.IDENTITIES,
+        cuda_module.FUNCTIONS,
+        mixed_precision.AUTOCAST,
+    ):
         group.require()

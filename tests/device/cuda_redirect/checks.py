@@ -6,19 +6,11 @@ import sys
 import traceback
 from pathlib import Path
 
-import pytest
-
 from tests.support import processes
 
 
-def cases(script, needs):
-    """A parameter for each check. `needs` names the patch groups that some of them prove."""
-    names = re.findall(r"^def check_(\w+)", Path(script).read_text(), re.MULTILINE)
-    assert set(needs) <= set(names)
-    return [
-        pytest.param(name, marks=[pytest.mark.needs_patches(*needs[name])] if name in needs else [])
-        for name in names
-    ]
+def names_in(script):
+    return re.findall(r"^def check_(\w+)", Path(script).read_text(), re.MULTILINE)
 
 
 def failures_of(script, folder, env):

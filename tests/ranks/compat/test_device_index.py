@@ -5,8 +5,6 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from tests.support import tiny
-
 MPS = torch.device("mps", 0)
 
 
@@ -74,18 +72,3 @@ def test_safetensors(ranks, tmp_path):
 
     save_file({"a": torch.ones(2)}, tmp_path / "a.safetensors")
     ranks(2).run(load_file, tmp_path / "a.safetensors")
-
-
-def from_pretrained(folder):
-    for device in names():
-        assert tiny.load(folder, device_map={"": device}).device == MPS
-    rank = dist.get_rank()
-    parts = dict.fromkeys(("transformer.wte", "transformer.wpe", "transformer.drop", "lm_head"), 0)
-    model = tiny.load(folder, device_map=parts | {"transformer.h": rank, "transformer.ln_f": rank})
-    assert not hasattr(model, "_hf_hook")  # Those would copy activations between "two GPUs".
-
-
-@pytest.mark.needs_patches("rank-index-device-map")
-def test_device_map(ranks, tmp_path):
-    tiny.make_model().save_pretrained(tmp_path)
-    ranks(2).run(from_pretrained, tmp_path)
