@@ -93,7 +93,15 @@ PATCH_MODULES = {
     ],
 }
 # These hold only groups that their feature arms when it starts.
-STARTED_BY_FEATURES = ["diloco.patches.torch", "diloco.patches.transformers", "watchdog.patches"]
+STARTED_BY_FEATURES = [
+    "cuda_redirect.patches.device_names",
+    "cuda_redirect.patches.cuda_module",
+    "cuda_redirect.patches.mixed_precision",
+    "cuda_redirect.patches.compiled_code",
+    "diloco.patches.torch",
+    "diloco.patches.transformers",
+    "watchdog.patches",
+]
 # Released names that DS_MPS_SKIP_PATCHES still accepts, although there is nothing left to skip.
 RETIRED_PATCHES = ["replay_all_gather", "replay_all_reduce", "replay_reduce_scatter"]
 

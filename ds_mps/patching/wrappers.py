@@ -95,8 +95,8 @@ def _around(inner: Callable[..., Any], wrapper: Wrapper) -> Callable[..., Any]:
 def _rebind_imported_names(owner: ModuleType, name: str, old: Any, new: Any) -> None:
     """Reach the modules of the same package that already ran `from owner import name`."""
     package = owner.__name__.partition(".")[0]
-    if owner.__name__.startswith("torch.distributed."):
-        package = "torch.distributed"  # Searching all of torch would slow `import torch`.
+    if owner.__name__.startswith(("torch.distributed.", "torch.cuda")):
+        package = ".".join(owner.__name__.split(".")[:2])  # Searching all of torch would slow `import torch`.
     for module_name in _loaded_modules(package, len(sys.modules)):
         if getattr(sys.modules.get(module_name), "__dict__", {}).get(name) is old:
             setattr(sys.modules[module_name], name, new)

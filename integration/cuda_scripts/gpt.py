@@ -49,7 +49,7 @@ if __name__ == "__main__":
     assert torch.cuda.is_available()
     device = f"cuda:{os.environ['LOCAL_RANK']}"
     torch.cuda.set_device(device)
-    dist.init_process_group("nccl")
+    dist.init_process_group("nccl", device_id=torch.device(device))
     for half in (False, True):
         train(device, half, range(3), resume=False)
         train(device, half, range(3, problems.STEPS), resume=True)

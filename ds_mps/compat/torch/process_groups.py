@@ -5,6 +5,7 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
+from ds_mps.cuda_redirect.patches.advice import ON_CPU
 from ds_mps.log import notice_once
 from ds_mps.patching import Group, entry_points
 
@@ -36,11 +37,12 @@ def _as_gloo(arguments: dict[str, Any], options_name: str) -> None:
     if "nccl" in asked and asked <= {"nccl", "gloo"}:
         notice_once('No Mac has the "nccl" backend, so this group uses ds_mps over gloo.')
         arguments[options_name] = None
+        ON_CPU.start()
     if asked <= {"nccl", "gloo", "undefined"}:
         arguments["backend"] = "gloo"
     # gloo binds no device, and torch refuses the index of a second local rank.
     device = arguments["device_id"]
-    if isinstance(device, int) or getattr(device, "type", None) == "mps":
+    if isinstance(device, int) or getattr(device, "type", None) in ("mps", "cuda"):
         arguments["device_id"] = None
 
 

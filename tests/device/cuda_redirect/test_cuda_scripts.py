@@ -37,6 +37,7 @@ def test_with_the_setting(with_setting, check):
 
 @pytest.mark.needs_patches("cuda-errors", case="errors_keep_their_type_and_name_the_setting")
 @pytest.mark.needs_patches("cuda-scaler-off", "cuda-unscaled-fp16", case="a_scaler_that_turned_itself_off")
+@pytest.mark.needs_patches("cuda-question", "cuda-on-cpu", case="fell_back")
 @pytest.mark.parametrize("check", checks.names_in(WITHOUT))
 def test_without_the_setting(without_setting, check):
     assert without_setting[check] is None, without_setting[check]

@@ -22,7 +22,9 @@ MPS = torch.device("mps", 0)
 
 @contextlib.contextmanager
 def one_rank():
-    dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
+    dist.init_process_group(
+        "nccl", store=dist.HashStore(), rank=0, world_size=1, device_id=torch.device("cuda", 1)
+    )
     try:
         yield
     finally:

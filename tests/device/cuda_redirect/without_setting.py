@@ -5,6 +5,7 @@ import io
 
 import pytest
 import torch
+import torch.distributed as dist
 
 from tests.device.cuda_redirect.checks import run_all
 
@@ -56,6 +57,21 @@ def check_a_scaler_that_turned_itself_off():
     (warning,) = enter(torch.float16)
     assert 'GradScaler("mps")' in warning
     assert not enter(torch.float16)
+
+
+def check_a_job_that_fell_back_to_the_cpu():
+    def train(backend, device):
+        dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+        with warnings_of_ours() as lines:
+            for _ in range(2):
+                torch.ones(1, device=device, requires_grad=True).sum().backward()
+        dist.destroy_process_group()
+        return lines
+
+    torch.cuda.is_available()
+    assert not train("gloo", "cpu") and not train("nccl", "mps")
+    (warning,) = train("nccl", "cpu")
+    assert "set DS_MPS_CUDA=1" in warning
 
 
 if __name__ == "__main__":
