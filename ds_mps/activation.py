@@ -63,6 +63,7 @@ PATCH_MODULES = {
     ],
     "accelerate": [
         "compat.accelerate.state",
+        "compat.accelerate.context_parallel",
         "compat.accelerate.launch",
         "compat.accelerate.limits",
         "compat.accelerate.notebook",
@@ -82,9 +83,13 @@ PATCH_MODULES = {
     "transformers": [
         "compat.transformers.loading",
         "compat.transformers.trainer",
+        "compat.transformers.tensor_parallel",
         "checkpoint.patches.transformers",
         "low_memory.patches.loss",
     ],
+    "lightning": ["compat.lightning.patches"],
+    "pytorch_lightning": ["compat.lightning.patches"],
+    "lightning_fabric": ["compat.lightning.patches"],
     "trl": [
         "compat.trl.activation_offload",
     ],
