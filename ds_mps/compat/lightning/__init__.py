@@ -1,1 +1,1 @@
-"""Reserved."""
+"""PyTorch Lightning and Fabric, with their parallel strategies on mps."""
