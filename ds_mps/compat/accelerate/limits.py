@@ -4,6 +4,8 @@ import os
 from collections.abc import Callable
 from typing import Any
 
+from ds_mps.compat.accelerate import context_parallel
+from ds_mps.compat.torch.fsdp import NO_CPU_OFFLOAD
 from ds_mps.errors import ConfigError
 from ds_mps.patching import Group, entry_points, versions
 
@@ -14,10 +16,7 @@ _COMPILER = "The dynamo backend {} cannot work on a Mac: it needs CUDA. Use indu
 _USE_FSDP2 = "Set fsdp_version to 2; `accelerate to-fsdp2` converts a config file."
 _FSDP1_SYNC = f"Accelerate refuses FSDP version 1 with fsdp_sync_module_states on a Mac. {_USE_FSDP2}"
 _FSDP1_FP16 = f"FSDP version 1 cannot use fp16 on a Mac: its loss scaler is set up for CUDA. {_USE_FSDP2}"
-_FSDP_OFFLOAD = (
-    "FSDP's CPU offload is refused on a Mac: it needs pinned memory, and would free nothing, since the CPU "
-    "and the GPU share their memory. Set fsdp_offload_params to false."
-)
+_FSDP_OFFLOAD = f"{NO_CPU_OFFLOAD} Set fsdp_offload_params to false."
 UPGRADE = "Upgrade with: pip install 'accelerate>=1.16'"
 _FSDP2_ON_1_15 = (
     "FSDP2 needs Accelerate 1.16: 1.15 can leave newly made weights out of the optimizer, and rounds the "
@@ -43,6 +42,8 @@ def check_launch(args: Any) -> None:
         raise ConfigError(_TPU)
     if args.dynamo_backend.lower() in _CUDA_COMPILERS:
         raise ConfigError(_COMPILER.format(args.dynamo_backend.lower()))
+    if args.use_parallelism_config and int(args.parallelism_config_cp_size) > 1:
+        raise ConfigError(context_parallel.REFUSAL)
     fsdp = int(args.fsdp_version) if args.use_fsdp else None
     offload = args.use_fsdp and str_to_bool(str(args.fsdp_offload_params))
     _check_training(args.mixed_precision, fsdp=fsdp, fsdp_offload=offload)

@@ -4,8 +4,16 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
+from ds_mps.errors import ConfigError
 from ds_mps.patching import Group, entry_points
 from ds_mps.patching.entry_points import EntryPoint
+
+NO_CPU_OFFLOAD = (
+    "FSDP's CPU offload is refused on a Mac: it needs pinned memory, and would free nothing, since the CPU "
+    "and the GPU share their memory."
+)
+_OFFLOAD_FAILS = "CPU offload pins memory and copies without blocking, which fail or corrupt data on mps."
+_UNTIL_OFFLOAD = "FSDP's CPU offload supports mps."
 
 MESH = Group(
     "device-mesh",
@@ -19,6 +27,8 @@ FSDP1 = Group(
     "FSDP version 1",
     needed_by=entry_points.FSDP1,
 )
+FSDP1_OFFLOAD = Group("fsdp1-cpu-offload", "the refusal of CPU offload", needed_by=entry_points.FSDP1)
+FSDP2_OFFLOAD = Group("fsdp2-cpu-offload", "the refusal of CPU offload", needed_by=entry_points.FSDP2)
 
 
 @MESH.patch(
@@ -62,3 +72,34 @@ def fsdp1_device_handle(original: Callable[..., Any], cls: Any, device: Any) -> 
     from ds_mps.device import cuda_shaped
 
     return cuda_shaped
+
+
+@FSDP1_OFFLOAD.patch(
+    "torch.distributed.fsdp._init_utils:_init_core_state",
+    why=_OFFLOAD_FAILS,
+    remove_when=_UNTIL_OFFLOAD,
+    uses=["torch.distributed.fsdp._common_utils:_FSDPState._device_handle"],
+)
+def fsdp1_refuses_cpu_offload(original: Callable[..., Any], state: Any, *args: Any, **kwargs: Any) -> Any:
+    from ds_mps.device import cuda_shaped
+
+    result = original(state, *args, **kwargs)
+    if state.cpu_offload.offload_params and state._device_handle is cuda_shaped:
+        raise ConfigError(f"{NO_CPU_OFFLOAD} Remove the cpu_offload argument.")
+    return result
+
+
+@FSDP2_OFFLOAD.patch(
+    "torch.distributed.fsdp._fully_shard._fully_shard:fully_shard",
+    why=_OFFLOAD_FAILS,
+    remove_when=_UNTIL_OFFLOAD,
+)
+def fsdp2_refuses_cpu_offload(original: Callable[..., Any], *args: Any, **options: Any) -> Any:
+    import torch
+    from torch.distributed.fsdp import CPUOffloadPolicy
+
+    if isinstance(options.get("offload_policy"), CPUOffloadPolicy):
+        mesh = options.get("mesh")  # Without one, torch shards on the accelerator.
+        if torch.backends.mps.is_available() if mesh is None else mesh.device_type == "mps":
+            raise ConfigError(f"{NO_CPU_OFFLOAD} Remove the offload_policy argument.")
+    return original(*args, **options)
