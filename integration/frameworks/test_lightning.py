@@ -44,20 +44,20 @@ def assert_plain(weights):
     torch.testing.assert_close(weights, jobs.plain_weights(), rtol=0, atol=1e-5)
 
 
-@pytest.mark.needs_patches("lightning.pytorch-strategies", case="lightning.pytorch-ddp")
-@pytest.mark.needs_patches("lightning.fabric-strategies", case="lightning.fabric-ddp")
+@pytest.mark.needs_patches("lightning-trainer-strategies", case="lightning.pytorch-ddp")
+@pytest.mark.needs_patches("lightning-fabric-strategies", case="lightning.fabric-ddp")
 @pytest.mark.needs_patches("pytorch-lightning-strategies", case="pytorch_lightning-ddp")
-@pytest.mark.needs_patches("lightning-fabric-strategies", case="lightning_fabric-ddp")
+@pytest.mark.needs_patches("standalone-fabric-strategies", case="lightning_fabric-ddp")
 @pytest.mark.parametrize(("package", "strategy"), CASES)
 def test_matches_one_cpu_process(ranks, tmp_path, package, strategy):
     for weights in ranks(2).run(jobs.train, package, strategy, tmp_path, accelerator="gpu", devices=2):
         assert_plain(weights)
 
 
-@pytest.mark.needs_patches("lightning.pytorch-resume", case="lightning.pytorch-ddp")
-@pytest.mark.needs_patches("lightning.fabric-resume", case="lightning.fabric-ddp")
+@pytest.mark.needs_patches("lightning-trainer-resume", case="lightning.pytorch-ddp")
+@pytest.mark.needs_patches("lightning-fabric-resume", case="lightning.fabric-ddp")
 @pytest.mark.needs_patches("pytorch-lightning-resume", case="pytorch_lightning-ddp")
-@pytest.mark.needs_patches("lightning-fabric-resume", case="lightning_fabric-ddp")
+@pytest.mark.needs_patches("standalone-fabric-resume", case="lightning_fabric-ddp")
 @pytest.mark.parametrize(("package", "strategy"), CASES)
 def test_resumes_bit_for_bit_with_dropout(ranks, tmp_path, package, strategy):
     whole = ranks(2).run(jobs.train, package, strategy, tmp_path, dropout=0.3)

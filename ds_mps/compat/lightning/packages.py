@@ -3,7 +3,6 @@
 import importlib
 from typing import Any, NamedTuple
 
-from ds_mps.patching import Group
 from ds_mps.patching.entry_points import EntryPoint
 
 UNTIL = "Lightning runs its parallel strategies on mps."
@@ -20,14 +19,6 @@ class Package(NamedTuple):
     @property
     def is_fabric(self) -> bool:
         return self.name == self.fabric
-
-    def group(self, suffix: str, feature: str) -> Group:
-        return Group(
-            f"{self.name.replace('_', '-')}-{suffix}",
-            feature,
-            needed_by=self.entry_points,
-            when=lambda runner: is_on_mps(runner.strategy),
-        )
 
     def find(self, name: str) -> Any:
         """`name` is "module:member", within this package."""
