@@ -14,7 +14,7 @@ import psutil
 from ds_mps.host import macos
 
 CORE_PACKAGES = ("torch", "deepspeed", "ds-mps")
-OTHER_PACKAGES = ("accelerate", "transformers", "peft", "trl")
+OTHER_PACKAGES = ("accelerate", "transformers", "peft", "trl", "lightning")
 
 
 @dataclass(frozen=True)

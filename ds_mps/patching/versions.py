@@ -30,6 +30,7 @@ SUPPORTED = {
     "transformers": Supported("transformers", "5.27", "5.27"),
     "peft": Supported("PEFT", "0.22", "0.22"),
     "trl": Supported("TRL", "1.20", "1.20"),
+    "lightning": Supported("Lightning", "2.6", "2.6"),
 }
 _COMPARISONS = {"<": operator.lt, "<=": operator.le, "==": operator.eq, ">=": operator.ge, ">": operator.gt}
 

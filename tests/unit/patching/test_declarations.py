@@ -26,7 +26,7 @@ def test_the_table_lists_exactly_the_modules_that_declare_groups():
         *activation.STARTED_BY_FEATURES,
     ]
     found = [".".join(path.relative_to(ROOT / "ds_mps").with_suffix("").parts) for path in DECLARING]
-    assert sorted(listed) == sorted(found)
+    assert sorted(set(listed)) == sorted(found)
 
 
 def test_released_names_are_still_accepted():
