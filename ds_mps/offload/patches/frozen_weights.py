@@ -104,7 +104,7 @@ def _is_built_blank(module: Any) -> bool:
     """from_pretrained turns torch's initializers off. Other kinds of layer may set values in other ways."""
     from torch import Generator, nn, zeros
 
-    initialize = {nn.Linear: nn.init.kaiming_uniform_, nn.Embedding: nn.init.normal_}.get(type(module))
+    initialize: Any = {nn.Linear: nn.init.kaiming_uniform_, nn.Embedding: nn.init.normal_}.get(type(module))
     if initialize is None or not module.weight.requires_grad:  # A frozen embedding was given its table.
         return False
     probe = zeros(2, 2, device="cpu")
