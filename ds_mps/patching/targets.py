@@ -85,7 +85,10 @@ def check_signature(target: str, replacement: Callable[..., Any]) -> None:
     """Every call that upstream accepts must reach `replacement`, each argument under the same name."""
     owner, name = owner_of(target)
     try:
-        signature = inspect.signature(function_at(owner, name))
+        function = function_at(owner, name)
+        if callable(function) and _takes_any_call(replacement):
+            return
+        signature = inspect.signature(function)
     except AttributeError:
         raise TargetChangedError(f"{target} is gone") from None
     except ValueError:  # Written in C++, with no signature to compare.
@@ -98,6 +101,14 @@ def check_signature(target: str, replacement: Callable[..., Any]) -> None:
     if not _accepts(ours, theirs):
         names = ", ".join(str(each.replace(annotation=Parameter.empty)) for each in theirs)
         raise TargetChangedError(f"{target} now takes ({names})")
+
+
+def _takes_any_call(replacement: Callable[..., Any]) -> bool:
+    """Whether it is `(original, *args, **kwargs)`. Reading signatures would slow `import torch`."""
+    if not isinstance(replacement, FunctionType) or hasattr(replacement, "__wrapped__"):
+        return False
+    code, variadic = replacement.__code__, inspect.CO_VARARGS | inspect.CO_VARKEYWORDS
+    return (code.co_argcount, code.co_kwonlyargcount, code.co_flags & variadic) == (1, 0, variadic)
 
 
 def _accepts(ours: list[Parameter], theirs: list[Parameter]) -> bool:

@@ -11,6 +11,13 @@ from ds_mps.patching.targets import TargetChangedError, function_at, owner_of
 
 # Called as wrapper(original, *args, **kwargs).
 Wrapper = Callable[..., Any]
+# The rest of torch does not import these by name, and each search of it adds a millisecond to `import torch`.
+_KEPT_IN_SUBPACKAGE = (
+    "torch.distributed.",
+    "torch.cuda",
+    "torch.mps",
+    "torch.serialization:_validate_device",
+)
 
 
 class _Chain:
@@ -95,13 +102,13 @@ def _around(inner: Callable[..., Any], wrapper: Wrapper) -> Callable[..., Any]:
 def _rebind_imported_names(owner: ModuleType, name: str, old: Any, new: Any) -> None:
     """Reach the modules of the same package that already ran `from owner import name`."""
     package = owner.__name__.partition(".")[0]
-    if owner.__name__.startswith(("torch.distributed.", "torch.cuda")):
-        package = ".".join(owner.__name__.split(".")[:2])  # Searching all of torch would slow `import torch`.
+    if f"{owner.__name__}:{name}".startswith(_KEPT_IN_SUBPACKAGE):
+        package = ".".join(owner.__name__.split(".")[:2])
     for module_name in _loaded_modules(package, len(sys.modules)):
         if getattr(sys.modules.get(module_name), "__dict__", {}).get(name) is old:
             setattr(sys.modules[module_name], name, new)
 
 
-@functools.lru_cache(maxsize=1)
+@functools.lru_cache(maxsize=8)
 def _loaded_modules(package: str, cache_key: int) -> list[str]:
     return [name for name in list(sys.modules) if name.startswith(package)]
