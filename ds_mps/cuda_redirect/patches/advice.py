@@ -39,11 +39,14 @@ QUESTION = Group("cuda-question", "the warning that a job fell back to the CPU",
 ON_CPU = Group("cuda-on-cpu", "the warning that a job fell back to the CPU", advisory=True, on_demand=True)
 
 
+def _setting_is_on() -> bool:
+    return "cuda-tensors" in GROUPS and GROUPS["cuda-tensors"].state == "applied"
+
+
 def _add_to(error: Exception, advice: str | None = None) -> None:
     """In place, so that the error keeps its type and traceback."""
-    is_on = "cuda-tensors" in GROUPS and GROUPS["cuda-tensors"].state == "applied"
     if "DS_MPS_CUDA" not in str(error):
-        error.args = (f"{error}\n{advice or (_NOT_SERVED if is_on else _SET_IT)}",)
+        error.args = (f"{error}\n{advice or (_NOT_SERVED if _setting_is_on() else _SET_IT)}",)
 
 
 def _explaining(advice: str | None) -> F:
@@ -98,9 +101,14 @@ def warn_of_unscaled_fp16(original: F, context: Any) -> Any:
 
     entered = original(context)
     if torch.is_autocast_enabled("mps") and torch.get_autocast_dtype("mps") == torch.float16:
+        other_way = (
+            "DS_MPS_CUDA does not reach a scaler that an installed library makes"
+            if _setting_is_on()
+            else "or set DS_MPS_CUDA=1"
+        )
         warn_once(
             "fp16 autocast is running on mps, but a GradScaler made for CUDA has turned itself off, so small "
-            'gradients underflow to zero. Write GradScaler("mps"), or set DS_MPS_CUDA=1, or use bfloat16.'
+            f'gradients underflow to zero. Use bfloat16, or write GradScaler("mps") ({other_way}).'
         )
         UNSCALED.stop()
     return entered

@@ -4,12 +4,19 @@ from typing import Any
 
 from ds_mps.cuda_redirect.callers import user_is_calling
 from ds_mps.cuda_redirect.patches.common import START, F, loaded, wrapping
-from ds_mps.patching import Group
+from ds_mps.errors import DsMpsError
+from ds_mps.patching import Group, entry_points
 
 _WHY = "It is asked for CUDA, and would have no effect on mps tensors."
 
 AUTOCAST = Group(
     "cuda-autocast", "autocast and GradScaler under DS_MPS_CUDA", needed_by=START, on_demand=True
+)
+SHARDED_SCALER = Group(
+    "cuda-sharded-scaler",
+    "refusing ShardedGradScaler under DS_MPS_CUDA",
+    needed_by=entry_points.FSDP1,
+    on_demand=True,
 )
 
 
@@ -29,6 +36,21 @@ def scaler_on_mps(original: F, self: Any, *args: Any, **kwargs: Any) -> None:
         device = args[0] if args else kwargs.pop("device", None)
         args = (_served(device or "cuda"), *args[1:])
     original(self, *args, **kwargs)
+
+
+@wrapping(
+    SHARDED_SCALER,
+    "torch.distributed.fsdp.sharded_grad_scaler:ShardedGradScaler.__init__",
+    why="It cannot run on mps, and turns itself off while FSDP goes on in fp16.",
+)
+def refuse_sharded_scaler(original: F, self: Any, *args: Any, **kwargs: Any) -> None:
+    original(self, *args, **kwargs)
+    is_wanted = kwargs.get("enabled", args[5] if len(args) > 5 else True)
+    if is_wanted and not self.is_enabled() and user_is_calling():
+        raise DsMpsError(
+            "torch's ShardedGradScaler cannot run on mps, even with DS_MPS_CUDA=1, and without it small fp16 "
+            "gradients underflow to zero. Train in bfloat16 or float32, and pass enabled=False."
+        )
 
 
 @wrapping(AUTOCAST, "torch.amp.autocast_mode:custom_fwd", "torch.amp.autocast_mode:custom_bwd", why=_WHY)

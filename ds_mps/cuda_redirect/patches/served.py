@@ -14,6 +14,7 @@ GROUPS = [
     cuda_module.SPAWN,
     cuda_module.MISSING_PACKAGES,
     mixed_precision.AUTOCAST,
+    mixed_precision.SHARDED_SCALER,
     compiled_code.COMPILE,
     device_names.IDENTITIES,  # Last, since it needs the wrappers to be there.
 ]

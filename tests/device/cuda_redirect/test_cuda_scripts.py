@@ -24,6 +24,7 @@ def without_setting(tmp_path_factory):
 @pytest.mark.needs_patches("cuda-functions", case="device_count")
 @pytest.mark.needs_patches("cuda-spawn", case="spawned_ranks_are_counted")
 @pytest.mark.needs_patches("cuda-autocast", case="autocast")
+@pytest.mark.needs_patches("cuda-sharded-scaler", case="a_sharded_scaler_is_refused")
 @pytest.mark.needs_patches("cuda-mesh", case="mesh")
 @pytest.mark.needs_patches("cuda-fsdp1", case="fsdp1")
 @pytest.mark.needs_patches("cuda-device-map", case="device_map")

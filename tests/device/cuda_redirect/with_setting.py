@@ -215,6 +215,26 @@ def check_streams_and_events():
     assert start.elapsed_time(end) > 0 and result.tolist() == [2, 2]
 
 
+def check_torchs_own_stream_and_event():
+    side, start = torch.Stream("cuda"), torch.Event(device="cuda:1", enable_timing=True)
+    start.record(side)
+    with side:
+        result = torch.ones(2).cuda() + 1
+    end = side.record_event(torch.Event(torch.device("cuda"), enable_timing=True))
+    assert start.elapsed_time(end) > 0 and result.tolist() == [2, 2]
+    assert side.device == MPS and isinstance(side, torch.Stream) and isinstance(end, torch.Event)
+    assert type(torch.Stream("cpu")) is torch._C.Stream and type(torch.Event("cpu")) is torch._C.Event
+
+
+def check_a_subclass_of_a_stand_in_is_real():
+    class Seeded(torch.Generator):
+        def __init__(self):
+            super().__init__()
+            self.manual_seed(7)
+
+    assert type(Seeded()) is Seeded and Seeded().initial_seed() == 7 and issubclass(Seeded, torch.Generator)
+
+
 def check_every_served_function_exists():
     from ds_mps.cuda_redirect import functions
     from ds_mps.cuda_redirect.patches.cuda_module import _SERVED
@@ -254,6 +274,21 @@ def check_scalers_with_a_fused_optimizer():
             scaler.step(optimizer)
             scaler.update()
         assert weight.item() == 0.5 and scaler.get_scale() == 2**15
+
+
+def check_a_sharded_scaler_is_refused():
+    from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
+
+    with pytest.raises(RuntimeError, match="bfloat16"):
+        ShardedGradScaler()
+    assert not ShardedGradScaler(enabled=False).is_enabled() and ShardedGradScaler("cpu").is_enabled()
+
+
+def check_a_librarys_scaler_is_warned_of():
+    eval("torch.amp.GradScaler('cuda')", {"__name__": "peft.x", "torch": torch})
+    with contextlib.redirect_stderr(io.StringIO()) as said, torch.autocast("cuda"):
+        pass
+    assert "installed library" in said.getvalue() and "set DS_MPS_CUDA" not in said.getvalue()
 
 
 def check_mesh():

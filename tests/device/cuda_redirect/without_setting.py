@@ -74,5 +74,29 @@ def check_a_job_that_fell_back_to_the_cpu():
     assert "set DS_MPS_CUDA=1" in warning
 
 
+def check_the_advice_leaves_compiled_code_on_the_cpu_alone():
+    torch.amp.GradScaler("cuda")  # It turns itself off, so entering autocast is watched.
+    context = torch.autocast("cpu", torch.bfloat16)
+
+    def forward(x):
+        with context:
+            return x @ x + torch.cuda.is_available()
+
+    def step(x):
+        with context:
+            torch._dynamo.graph_break()
+            product = x @ x
+        product.sum().backward()
+        return product
+
+    x = torch.ones(2, 2, requires_grad=True)
+    dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)  # Now backward is too.
+    for function, whole in ((forward, True), (step, False)):
+        result = torch.compile(function, backend="eager", fullgraph=whole)(x)
+        assert result.dtype == torch.bfloat16 and result.tolist() == [[2, 2], [2, 2]]
+    dist.destroy_process_group()
+    assert x.grad.tolist() == [[4, 4], [4, 4]] and not torch.is_autocast_enabled("cpu")
+
+
 if __name__ == "__main__":
     run_all(globals())
