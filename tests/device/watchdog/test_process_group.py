@@ -22,6 +22,7 @@ def torch_ranks(folder):
     return started([sys.executable, "-c", SCRIPT], folder, [30, 30], env=env, seconds=300)
 
 
+@pytest.mark.needs_patches("watchdog")
 def test_loss_of_rank_0_is_named_in_a_group_that_was_started_again(tmp_path):
     with torch_ranks(tmp_path) as ranks:
         first_watchdogs = [process.watchdog() for process in ranks]
@@ -44,7 +45,6 @@ def test_loss_of_rank_0_is_named_in_a_group_that_was_started_again(tmp_path):
         assert "was killed" in line
 
 
-@pytest.mark.needs_patches("watchdog")
 def test_rank_that_ends_with_os_exit_0_is_not_missed(tmp_path):
     with torch_ranks(tmp_path) as (saver, finisher):
         finisher.do("os._exit(0)")
