@@ -1,5 +1,6 @@
 """DeviceMesh, and both versions of FSDP."""
 
+import contextlib
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
@@ -42,6 +43,25 @@ def mesh_device_handle(original: Callable[..., Any], device_type: str = "cuda") 
     from ds_mps.device import cuda_shaped
 
     return cuda_shaped
+
+
+@MESH.patch(
+    "torch.distributed.tensor._random:OffsetBasedRNGTracker._distribute_region",
+    why="DTensor keeps its shards' random numbers apart by an offset in CUDA's state, which mps lays out "
+    "otherwise. Without that, a model initialised after sharding has the same weights in every shard.",
+    remove_when="DTensor's random operators support mps.",
+)
+def shards_draw_their_own_numbers(
+    original: Callable[..., Any], tracker: Any, spec: Any, generator: Any = None
+) -> Any:
+    if tracker._device.type != "mps":
+        return original(tracker, spec, generator)
+    # One tracker serves the whole process, and a CPU mesh would have none.
+    if spec.mesh.device_type != "mps" or not tracker.distribute_region_enabled:
+        return contextlib.nullcontext()
+    from ds_mps.device.sharded_random import seeded_for_shard
+
+    return seeded_for_shard(spec, generator)
 
 
 @FSDP2_COPIES.on_import(
