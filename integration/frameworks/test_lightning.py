@@ -204,7 +204,7 @@ class TestChoices:
         strategy = make(package, devices=devices).strategy
         assert strategy.distributed_sampler_kwargs == {"num_replicas": ranks, "rank": ranks - 1}
 
-    @pytest.mark.parametrize("options", [{"devices": 1}, {"devices": 1, "strategy": "ddp"}, {"devices": 4}])
+    @pytest.mark.parametrize("options", [{"devices": 1, "strategy": "ddp"}, {"devices": 4}])
     def test_sizes_that_do_not_fit_the_launcher_are_refused(self, monkeypatch, package, options):
         pretend_launched(monkeypatch, 0, 2, 1)
         with pytest.raises(ConfigError, match="would not train together"):
@@ -227,6 +227,35 @@ class TestChoices:
         pretend_launched(monkeypatch, 0, 2, 2)
         assert make(package, accelerator="cpu").world_size == 1
         assert make(package, accelerator="cpu", devices=2, strategy="ddp_fork").world_size == 2
+
+
+def train_alone(folder):
+    assert torch.distributed.is_initialized()
+    fabric, network = make(FABRIC, devices=1), jobs.make_network()
+    for attempt in (
+        lambda: jobs.train(TRAINER, "auto", folder, devices=1),
+        lambda: fabric.setup(network, jobs.make_optimizer(network.parameters())),
+        lambda: fabric.setup_optimizers(jobs.make_optimizer(network.parameters())),
+        lambda: fabric.backward(network[0].weight.sum()),
+    ):
+        with pytest.raises(ConfigError, match="would not train together"):
+            attempt()
+
+
+def test_launched_ranks_may_not_train_alone(ranks, tmp_path):
+    ranks(2).run(train_alone, tmp_path)
+
+
+def test_one_launched_rank_may_evaluate_alone(monkeypatch):
+    import lightning
+
+    class Model(lightning.LightningModule):
+        def test_step(self, batch):
+            self.log("on_gpu", float(batch[0].is_mps))
+
+    pretend_launched(monkeypatch, 0, 2, 2)
+    assert make(TRAINER, devices=1).test(Model(), jobs.make_loader(8), verbose=False) == [{"on_gpu": 1}]
+    assert next(make(FABRIC, devices=1).setup(jobs.make_network()).parameters()).is_mps
 
 
 def test_fabric_refuses_data_parallel():

@@ -4,12 +4,13 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-from ds_mps.compat.lightning.packages import UNTIL, Package
+from ds_mps.compat.lightning.packages import UNTIL, Package, is_on_mps
 from ds_mps.errors import ConfigError
 from ds_mps.log import notice_once
 from ds_mps.patching import Group
 
 _UNAWARE = "Ranks that Lightning starts are not told how many share the Mac, so each may take all its memory."
+_ALONE = "With one device, each rank of a launcher trains alone without a word."
 # A launcher does not know its device, so the ones for mps get this attribute.
 _FOR_MPS = "_ds_mps_starts_gpu_ranks"
 
@@ -33,15 +34,14 @@ def _share_the_mac(ranks: int) -> None:
     memory.limit_allocations(memory.allocation_limit() / ranks)
 
 
-def _refuse_other_size(connector: Any, launched: int) -> None:
-    import torch.distributed as dist
+def _is_alone(strategy: Any) -> bool:
+    return not hasattr(strategy, "parallel_devices")
 
+
+def _refuse_other_size(devices: int, nodes: int) -> None:
     from ds_mps.host.local_ranks import local_rank_count
 
-    devices, nodes = len(connector._parallel_devices), connector._num_nodes_flag
-    is_alone = not hasattr(connector.strategy, "parallel_devices")
-    # After training, scripts often test on one rank, with a second Trainer that has one device.
-    if devices * nodes != launched and not (is_alone and dist.is_initialized()):
+    if (launched := _ranks_launched()) and devices * nodes != launched:
         raise ConfigError(
             f"The launcher started {launched} ranks, {local_rank_count()} of them on this Mac, but Lightning "
             f"has devices={devices} and num_nodes={nodes}, so they would not train together. Leave both "
@@ -49,7 +49,46 @@ def _refuse_other_size(connector: Any, launched: int) -> None:
         )
 
 
+def _refuse_training_alone(strategy: Any) -> None:
+    """Only training: scripts often test on one rank afterwards, with a second Trainer that has one device."""
+    if _is_alone(strategy) and is_on_mps(strategy):
+        _refuse_other_size(devices=1, nodes=1)
+
+
+def _declare_training(group: Group, package: Package) -> None:
+    def training_needs_every_rank(
+        original: Callable[..., Any], runner: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        _refuse_training_alone(runner.strategy)
+        return original(runner, *args, **kwargs)
+
+    if not package.is_fabric:
+        fit = f"{package.name}.trainer.trainer:Trainer.fit"
+        group.patch(fit, why=_ALONE, remove_when=UNTIL)(training_needs_every_rank)
+        return
+    fabric_class = f"{package.name}.fabric:Fabric"
+    group.patch(f"{fabric_class}.setup_optimizers", why=_ALONE, remove_when=UNTIL)(training_needs_every_rank)
+
+    @group.patch(f"{fabric_class}.setup", why=_ALONE, remove_when=UNTIL)
+    def optimizers_need_every_rank(
+        original: Callable[..., Any], fabric: Any, module: Any, *optimizers: Any, **kwargs: Any
+    ) -> Any:
+        if optimizers:
+            _refuse_training_alone(fabric.strategy)
+        return original(fabric, module, *optimizers, **kwargs)
+
+    @group.patch(
+        f"{fabric_class}.backward", why=f"{_ALONE} Fabric need not see the optimizer.", remove_when=UNTIL
+    )
+    def backward_needs_every_rank(
+        original: Callable[..., None], fabric: Any, *args: Any, **kwargs: Any
+    ) -> None:
+        _refuse_training_alone(fabric.strategy)
+        original(fabric, *args, **kwargs)
+
+
 def declare(group: Group, package: Package) -> None:
+    _declare_training(group, package)
     launchers = f"{package.name}.strategies.launchers"
 
     @group.patch(
@@ -92,8 +131,8 @@ def declare(group: Group, package: Package) -> None:
         original(connector)
         if connector._accelerator_flag != "mps":
             return
-        if launched := _ranks_launched():
-            _refuse_other_size(connector, launched)
+        if not _is_alone(connector.strategy):
+            _refuse_other_size(len(connector._parallel_devices), connector._num_nodes_flag)
         if connector.strategy.launcher is not None:
             setattr(connector.strategy.launcher, _FOR_MPS, True)
 
