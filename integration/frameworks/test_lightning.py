@@ -142,13 +142,43 @@ def resume_where_only_rank_0_has_a_checkpoint(folder):
 
     trainer = lightning.Trainer(max_epochs=jobs.EPOCHS, enable_checkpointing=False, **jobs.QUIET)
     path = folder / "epoch=0.ckpt" if trainer.global_rank == 0 else None
-    with pytest.raises(ConfigError, match="rank 0 finds step 3, rank 1 finds none"):
+    with pytest.raises(ConfigError, match=r"rank 0 finds step 3 \(save \w+\), rank 1 finds none"):
         trainer.fit(Model(), jobs.make_loader(2), ckpt_path=path)
 
 
 def test_ranks_must_resume_from_the_same_step(ranks, tmp_path):
     ranks(2).run(jobs.train, TRAINER, "ddp", tmp_path)
     ranks(2).run(resume_where_only_rank_0_has_a_checkpoint, tmp_path)
+
+
+def resume_from_a_folder_each(package, folder):
+    with pytest.raises(ConfigError, match=r"rank 0 finds .*save \w+.*rank 1 finds .*save \w+"):
+        jobs.train(package, "ddp", folder / str(torch.distributed.get_rank()), resume=True)
+
+
+@pytest.mark.parametrize("package", [TRAINER, FABRIC])
+def test_a_stale_checkpoint_on_one_rank_is_refused(ranks, tmp_path, package):
+    for folder in "01":
+        ranks(2).run(jobs.train, package, "ddp", tmp_path / folder)
+    ranks(2).run(resume_from_a_folder_each, package, tmp_path)
+
+
+def load_on_rank_0_alone(path):
+    fabric, network = make(FABRIC), jobs.make_network()
+    fabric.launch()
+    model, optimizer = fabric.setup(network, jobs.make_optimizer(network.parameters()))
+    state = {"model": model, "optimizer": optimizer}
+    fabric.save(path, state)
+    if fabric.global_rank == 0:
+        fabric.load(path, state)
+    else:
+        fabric.barrier()  # Fabric's load ends with one.
+    with pytest.raises(ConfigError, match="rank 1 finds none"):
+        fabric.backward(network[0].weight.sum())
+
+
+def test_one_rank_may_load_alone_but_not_train_on(ranks, tmp_path):
+    ranks(2).run(load_on_rank_0_alone, tmp_path / "last.ckpt")
 
 
 @pytest.mark.parametrize("package", [TRAINER, FABRIC])

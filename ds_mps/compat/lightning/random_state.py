@@ -1,5 +1,6 @@
 """Checkpoints that hold each rank's random state, so that a resumed run draws the same dropout masks."""
 
+import uuid
 from collections.abc import Callable
 from typing import Any
 
@@ -10,6 +11,8 @@ from ds_mps.patching import Group
 
 KEY = "ds_mps_random_state"
 _VERSION = 1
+# Attributes that a Fabric gets: what it has loaded, and whether its ranks have compared that since.
+_LOADED, _COMPARED = "_ds_mps_loaded", "_ds_mps_compared"
 _WHY = "Lightning's checkpoints hold no random state, so a resumed run draws other dropout masks."
 _UNTIL = "Lightning saves each rank's generators."
 
@@ -30,7 +33,8 @@ def _collect(strategy: Any) -> dict[str, Any]:
     import torch
 
     own = {"cpu": torch.get_rng_state(), "mps": torch.mps.get_rng_state()}
-    return {"version": _VERSION, "ranks": _from_every_rank(strategy, own)}
+    ids, states = zip(*_from_every_rank(strategy, (uuid.uuid4().hex[:12], own)), strict=True)
+    return {"version": _VERSION, "id": ids[0], "ranks": list(states)}
 
 
 def _restore(strategy: Any, saved: dict[str, Any] | None) -> None:
@@ -52,10 +56,13 @@ def _restore(strategy: Any, saved: dict[str, Any] | None) -> None:
     torch.mps.set_rng_state(own["mps"].cpu())
 
 
-def _refuse_different_steps(strategy: Any, step: int | None) -> None:
-    steps = _from_every_rank(strategy, step)
-    if len(set(steps)) > 1:
-        found = ("none" if each is None else f"step {each}" for each in steps)
+def _name_of(saved: dict[str, Any] | None) -> str:
+    return f"save {saved['id']}" if saved and "id" in saved else "a save with no id"
+
+
+def _refuse_different_saves(strategy: Any, loaded: str | None) -> None:
+    found = _from_every_rank(strategy, loaded or "none")
+    if len(set(found)) > 1:
         views = ", ".join(f"rank {rank} finds {each}" for rank, each in enumerate(found))
         raise ConfigError(
             f"The ranks would resume from different checkpoints: {views}. Lightning saves on the first Mac "
@@ -87,7 +94,8 @@ def _declare_for_trainer(group: Group, package: Package) -> None:
         original(connector)
         strategy, checkpoint = connector.trainer.strategy, connector._loaded_checkpoint
         if is_on_mps(strategy) and connector.trainer.state.fn == "fit":
-            _refuse_different_steps(strategy, checkpoint.get("global_step"))
+            loaded = f"step {checkpoint.get('global_step')} ({_name_of(checkpoint.get(KEY))})"
+            _refuse_different_saves(strategy, loaded if checkpoint else None)
             if checkpoint:
                 _restore(strategy, checkpoint.get(KEY))
 
@@ -129,5 +137,20 @@ def _declare_for_fabric(group: Group, package: Package) -> None:
     ) -> Any:
         remainder = original(fabric, path, state, *args, **kwargs)
         if is_for_resuming(fabric, state):
-            _restore(fabric.strategy, remainder.pop(KEY, None))
+            saved = remainder.pop(KEY, None)
+            _restore(fabric.strategy, saved)
+            vars(fabric).update({_LOADED: _name_of(saved), _COMPARED: False})
         return remainder
+
+    @group.patch(
+        f"{fabric_class}.backward",
+        why="Only the first Mac saves, so another may load a stale file, and DDP never evens the weights out.",
+        remove_when="Fabric checks that its ranks load the same checkpoint.",
+        order=1,
+    )
+    def fabric_compares_saves(original: Callable[..., None], fabric: Any, *args: Any, **kwargs: Any) -> None:
+        # Not in `load`, which a rank may call alone, or skip for want of a file. Every rank comes here.
+        if not vars(fabric).get(_COMPARED) and is_on_mps(fabric.strategy):
+            _refuse_different_saves(fabric.strategy, vars(fabric).get(_LOADED))
+            vars(fabric)[_COMPARED] = True
+        original(fabric, *args, **kwargs)
