@@ -4,6 +4,7 @@ import importlib
 import json
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 import torch
@@ -105,6 +106,17 @@ def with_offload(name, folder):
     strategy = StrategyRegistry.get(name)
     strategy.config["zero_force_ds_cpu_optimizer"] = False  # DeepSpeed has no SGD of its own.
     return jobs.train(TRAINER, strategy, folder)
+
+
+def warnings_with_deepspeed(folder, batches):
+    with mock.patch("ds_mps.compat.lightning.strategies.warn_once") as warn:
+        jobs.train(TRAINER, "deepspeed_stage_1", folder, limit_train_batches=batches)
+    return {call.args[0].partition(" do not divide")[0] for call in warn.call_args_list}
+
+
+@pytest.mark.parametrize(("batches", "expected"), [(3, {"An epoch's 3 batches"}), (4, set())])
+def test_deepspeed_warns_of_leftover_batches(ranks, tmp_path, batches, expected):
+    assert ranks(2).run(warnings_with_deepspeed, tmp_path, batches)[0] == expected
 
 
 def calls_of_a_communication_hook(folder):

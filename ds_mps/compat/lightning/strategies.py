@@ -1,5 +1,6 @@
 """Lets DDP, DeepSpeed and FSDP2 onto mps, and refuses the strategies that no Mac can run."""
 
+import math
 import sys
 from collections.abc import Callable
 from types import SimpleNamespace
@@ -7,6 +8,7 @@ from typing import Any
 
 from ds_mps.compat.lightning.packages import UNTIL, Package, is_on_mps
 from ds_mps.errors import ConfigError
+from ds_mps.log import warn_once
 from ds_mps.patching import Group
 from ds_mps.patching.gate import job_is_on_mps
 from ds_mps.patching.targets import module_of
@@ -142,6 +144,17 @@ def _declare_deepspeed(group: Group, package: Package) -> None:
         _declare_deepspeed_for_trainer(group, package)
 
 
+def _warn_of_leftover_batches(trainer: Any) -> None:
+    # A loader with no length counts as infinite until it ends.
+    batches = trainer.fit_loop.batch_idx + 1 if trainer.is_last_batch else trainer.num_training_batches
+    if math.isfinite(batches) and batches % trainer.accumulate_grad_batches:
+        warn_once(
+            f"An epoch's {batches} batches do not divide by accumulate_grad_batches="
+            f"{trainer.accumulate_grad_batches}. DDP steps on those left over, but DeepSpeed carries them into "
+            "the next epoch, so the weights will differ. Set limit_train_batches to a multiple."
+        )
+
+
 def _declare_deepspeed_for_trainer(group: Group, package: Package) -> None:
     @group.patch(
         f"{package.name}.plugins.precision.deepspeed:DeepSpeedPrecision.backward",
@@ -153,6 +166,7 @@ def _declare_deepspeed_for_trainer(group: Group, package: Package) -> None:
     ) -> None:
         if is_on_mps(model.trainer.strategy) and model.automatic_optimization:
             kwargs["scale_wrt_gas"] = False
+            _warn_of_leftover_batches(model.trainer)
         original(plugin, tensor, model, *args, **kwargs)
 
 
