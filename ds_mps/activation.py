@@ -24,6 +24,7 @@ PATCH_MODULES = {
         "compat.torch.fsdp",
         "compat.torch.saved_tensors",
         "compat.torch.copies",
+        "compat.torch.memory_fraction",
         "compat.torch.old_releases",
         "compat.torch.pinning",
         "compat.torch.cache",

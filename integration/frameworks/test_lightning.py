@@ -2,6 +2,8 @@
 
 import importlib
 import json
+import math
+import os
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
@@ -303,6 +305,22 @@ def test_one_launched_rank_may_evaluate_alone(monkeypatch):
 def test_fabric_refuses_data_parallel():
     with pytest.raises(ConfigError, match="several GPUs in one process"):
         make(FABRIC, strategy="dp", devices=2)
+
+
+@pytest.mark.needs_patches("memory-fraction", case="lower")
+@pytest.mark.parametrize("users_limit", ["none", "lower", "higher", "variable"])
+def test_rank_0_takes_its_share_after_the_gpu_has_been_used(monkeypatch, users_limit):
+    launcher, fractions = make(FABRIC, devices=2).strategy.launcher, []
+    monkeypatch.setattr("ds_mps.compat.torch.memory_fraction._last_set", math.inf)
+    monkeypatch.setattr(torch._C, "_mps_setMemoryFraction", fractions.append)
+    half = memory.allocation_limit() / 2
+    if fraction := {"lower": 0.1, "higher": 0.95}.get(users_limit):
+        torch.mps.set_per_process_memory_fraction(fraction)
+    variables = {"PYTORCH_MPS_HIGH_WATERMARK_RATIO": "0.9"} if users_limit == "variable" else {}
+    with mock.patch.dict(os.environ, variables), mock.patch("subprocess.Popen"):
+        launcher._call_children_scripts()
+    expected = {"none": [half], "lower": [0.1], "higher": [0.95, half], "variable": []}
+    assert fractions == pytest.approx(expected[users_limit])
 
 
 def script(package, strategy, **options):

@@ -142,8 +142,15 @@ def declare(group: Group, package: Package) -> None:
         remove_when=UNTIL,
     )
     def scripts_share_the_mac(original: Callable[..., None], launcher: Any) -> None:
+        from ds_mps.compat.torch import memory_fraction
+        from ds_mps.device import memory
+
         if getattr(launcher, _FOR_MPS, False):
+            whole = memory.allocation_limit()
             _share_the_mac(launcher.num_processes)
+            # This process becomes rank 0, and its allocator may have read the variables already.
+            if (share := memory.allocation_limit()) < whole:
+                memory_fraction.lower_to(share)
         original(launcher)
 
     @group.patch(
