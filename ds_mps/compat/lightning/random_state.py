@@ -144,7 +144,7 @@ def _declare_for_fabric(group: Group, package: Package) -> None:
 
     @group.patch(
         f"{fabric_class}.backward",
-        why="Only the first Mac saves, so another may load a stale file, and DDP never evens the weights out.",
+        why="Only the first Mac saves, so another may load a stale file, and DDP never notices.",
         remove_when="Fabric checks that its ranks load the same checkpoint.",
         order=1,
     )

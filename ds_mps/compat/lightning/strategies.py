@@ -150,8 +150,8 @@ def _warn_of_leftover_batches(trainer: Any) -> None:
     if math.isfinite(batches) and batches % trainer.accumulate_grad_batches:
         warn_once(
             f"An epoch's {batches} batches do not divide by accumulate_grad_batches="
-            f"{trainer.accumulate_grad_batches}. DDP steps on those left over, but DeepSpeed carries them into "
-            "the next epoch, so the weights will differ. Set limit_train_batches to a multiple."
+            f"{trainer.accumulate_grad_batches}. DDP steps on those left over, but DeepSpeed carries them "
+            "into the next epoch, so the weights will differ. Set limit_train_batches to a multiple."
         )
 
 
