@@ -50,6 +50,7 @@ def mesh_device_handle(original: Callable[..., Any], device_type: str = "cuda") 
     why="DTensor keeps its shards' random numbers apart by an offset in CUDA's state, which mps lays out "
     "otherwise. Without that, a model initialised after sharding has the same weights in every shard.",
     remove_when="DTensor's random operators support mps.",
+    uses=["torch.distributed.tensor._random:_RNGStateTracker._device"],
 )
 def shards_draw_their_own_numbers(
     original: Callable[..., Any], tracker: Any, spec: Any, generator: Any = None
