@@ -1,6 +1,6 @@
 """Runs a function when a module has been imported, whatever the order of imports.
 
-wrapt has such hooks, but importing it alone takes the 10 ms that we may add to `import torch`, and it
+wrapt has such hooks, but importing it alone would add 10 ms to every `import torch`, and it
 fires too early for a module that is itself in the middle of importing torch.
 """
 

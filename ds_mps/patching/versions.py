@@ -48,7 +48,7 @@ def installed(library: str) -> str | None:
 
 
 def _release(version: str) -> tuple[int, ...]:
-    """The leading numbers. Importing `packaging` for this would double what we add to `import torch`."""
+    """The leading numbers. Importing `packaging` for this would add about 10 ms to `import torch`."""
     found = re.match(r"\d+(\.\d+)*", version)
     return (*map(int, found[0].split(".")), 0, 0) if found else (sys.maxsize,)
 
