@@ -56,7 +56,15 @@ def made(x: torch.Tensor) -> torch.Tensor:
 @pytest.mark.filterwarnings("ignore:`torch.jit.script`")
 @pytest.mark.parametrize(
     "transform",
-    [torch.jit.script, lambda function: torch.compile(function, backend="aot_eager", fullgraph=True)],
+    [
+        pytest.param(
+            lambda function: torch.jit.script(function),
+            marks=pytest.mark.skipif(
+                not hasattr(torch.jit, "script"), reason="torch 2.16 has no TorchScript"
+            ),
+        ),
+        lambda function: torch.compile(function, backend="aot_eager", fullgraph=True),
+    ],
     ids=["script", "compile"],
 )
 def test_compilers_still_know_the_factories(transform):
