@@ -4,6 +4,7 @@ Arguments name the groups to try; by default all. That those tests pass otherwis
 """
 
 import json
+import os
 import sys
 import tempfile
 from pathlib import Path
@@ -42,7 +43,9 @@ def marked_tests():
 
 
 def first_failure(group, tests):
-    env = {"DS_MPS_SKIP_PATCHES": group.name}
+    # Our patches have put memory limits in this process's environment. The test must not inherit them.
+    env = {name: None for name in os.environ if name.startswith("PYTORCH_MPS_")}
+    env["DS_MPS_SKIP_PATCHES"] = group.name
     output = processes.run([*PYTEST, *tests], env=env, cwd=processes.ROOT, check=False, timeout=1800).stdout
     return next((line[7:] for line in output.splitlines() if line.startswith("FAILED ")), None)
 
