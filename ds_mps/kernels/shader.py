@@ -11,6 +11,7 @@ from ds_mps.kernels.signature import Parameter, parse_kernels
 
 # Metal's thread index has 32 bits. Half of that range leaves kernels room to add to an index.
 MAX_THREADS = 2**31
+SIMD_WIDTH = 32  # The threads that run in step, on every Apple GPU.
 METAL_TYPES = {
     torch.float32: "float",
     torch.float16: "half",
@@ -62,7 +63,11 @@ class Shader:
         }
 
     def launch(self, kernel: str, threads: int, /, **arguments: Tensor | Sized | float) -> None:
-        """Run `kernel` on `threads` threads, with arguments named as its parameters are."""
+        """Run `kernel` on `threads` threads, with arguments named as its parameters are.
+
+        One more, `threads_per_threadgroup`, is for kernels whose threads work together.
+        """
+        group_size = arguments.pop("threads_per_threadgroup", None)
         if kernel not in self._kernels:
             raise DsMpsError(f"The Metal source has no kernel {kernel}. It has: {', '.join(self._kernels)}.")
         function, parameters, scalars, is_numbered = self._kernels[kernel]
@@ -81,7 +86,7 @@ class Shader:
             for name, p in parameters.items()
         ]
         if threads:
-            function(*bound, threads=threads)
+            function(*bound, threads=threads, group_size=group_size)
             Shader.launches += 1
 
     def _bind(self, kernel: str, parameter: Parameter, value: Any, threads: int) -> Tensor | float:

@@ -17,9 +17,13 @@ class Parameter(NamedTuple):
     attribute: str | None  # what Metal supplies, such as thread_position_in_grid
 
 
+def without_comments(source: str) -> str:
+    return _COMMENT.sub(" ", source)
+
+
 def parse_kernels(source: str) -> dict[str, list[Parameter]]:
     """Find each `kernel void name(...)` that is written out, so not those that macros or templates make."""
-    kernels = _KERNEL.findall(_COMMENT.sub(" ", source))
+    kernels = _KERNEL.findall(without_comments(source))
     return {name: _parse_parameters(name, declarations) for name, declarations in kernels}
 
 

@@ -94,7 +94,7 @@ def test_what_metal_refuses_is_a_syntax_error(body):
 
 @pytest.mark.parametrize(
     "rest",
-    [") { threadgroup float shared[8]; }", ", uint lane [[thread_index_in_simdgroup]]) {}", ", float* p) {}"],
+    [") { float4 vector; }", ", uint lane [[thread_index_in_simdgroup]]) {}", ", float* p) {}"],
 )
 @pytest.mark.emulator
 def test_what_cannot_be_run_faithfully_is_refused(rest):
@@ -134,3 +134,45 @@ def test_launches_are_counted_and_careless_ones_refused(library):
     ]:
         with pytest.raises(RuntimeError):
             library.put_float(*arguments, **options)
+
+
+GROUP_SUMS = """
+#include <metal_stdlib>
+using namespace metal;
+kernel void group_sums(
+    device float* values, uint i [[thread_position_in_grid]], uint lane [[thread_position_in_threadgroup]]) {
+  threadgroup float sums[2];
+  sums[lane / 32] = simd_sum(values[i]);
+  threadgroup_barrier(mem_flags::mem_threadgroup);
+  values[i] = sums[0] + sums[1] + simd_max(values[i]);
+}
+"""
+
+
+def group_sums(source):
+    values = torch.arange(192.0).to("mps")
+    torch.mps.compile_shader(source).group_sums(values, group_size=64)
+    return values.cpu().view(3, 2, 32)
+
+
+def expected_group_sums():
+    values = torch.arange(192.0).view(3, 2, 32)
+    return (values.sum((1, 2), keepdim=True) + values.amax(2, keepdim=True)).expand(3, 2, 32)
+
+
+def test_a_threadgroup_shares_memory_and_a_simd_group_reduces():
+    assert torch.equal(group_sums(GROUP_SUMS), expected_group_sums())
+
+
+@pytest.mark.emulator
+def test_a_missing_barrier_gives_wrong_sums():
+    source = GROUP_SUMS.replace("threadgroup_barrier(mem_flags::mem_threadgroup);", "")
+    assert not torch.equal(group_sums(source), expected_group_sums())
+
+
+@pytest.mark.parametrize("condition", ["lane < 32", "lane % 2"])
+@pytest.mark.emulator
+def test_a_barrier_that_only_some_threads_reach_is_refused(condition):
+    with pytest.raises(RuntimeError, match="all must reach"):
+        group_sums(GROUP_SUMS.replace("threadgroup_barrier", f"if ({condition}) threadgroup_barrier"))
+    assert torch.equal(group_sums(GROUP_SUMS), expected_group_sums())

@@ -5,6 +5,7 @@ C++ for OpenCL has address spaces, and the headers in clang/ declare the overloa
 """
 
 import importlib
+import re
 import shutil
 import subprocess
 import sys
@@ -37,6 +38,8 @@ pytestmark = [
 
 
 def errors_in(source, dtype):
+    # OpenCL lets only its own kernels declare a shared array, and ours are plain functions there.
+    source = re.sub(r"(threadgroup \w+) (\w+)\[\w+\];", r"\1* \2 = nullptr;", source)
     command = [CLANG, *FLAGS, f"-DVALUE_T={METAL_TYPES[dtype]}", "-"]
     return subprocess.run(command, input=source, text=True, capture_output=True, timeout=60).stderr
 

@@ -1,6 +1,8 @@
 """`torch.mps.compile_shader` for the emulator: g++ compiles the Metal source itself, and the CPU runs it."""
 
 import ctypes
+import functools
+from pathlib import Path
 
 from ds_mps.emulator.build import CompileError, compile_library
 from ds_mps.emulator.metal.binding import Kernel
@@ -19,10 +21,18 @@ class ShaderLibrary:
         raise RuntimeError(f"Failed to create function state object for: {name}")
 
 
+@functools.cache
+def _load_threadgroups() -> None:
+    source = Path(__file__).with_name("threadgroup.cpp").read_text()
+    # A fortified longjmp refuses to land on another stack.
+    ctypes.CDLL(str(compile_library(source, ("-O2", "-U_FORTIFY_SOURCE"))), ctypes.RTLD_GLOBAL)
+
+
 def compile_shader(source: str) -> ShaderLibrary:
     if not source.isascii():
         raise SyntaxError("a Metal source must be ASCII, comments included")
     signatures = parse_kernels(source)
+    _load_threadgroups()
     try:
         native = ctypes.CDLL(str(compile_library(to_cpp(source, signatures), FLAGS)))
     except CompileError as error:

@@ -21,6 +21,7 @@ class Kernel:
 
     def __init__(self, entry: Any, buffers: int) -> None:
         self._entry, self._buffers = entry, buffers
+        entry.restype = ctypes.c_bool
 
     def __call__(
         self,
@@ -41,7 +42,12 @@ class Kernel:
         bound = [_bind(arg, casts.get(position)) for position, arg in enumerate(args)]
         controls.record_launch(tensors)
         addresses = (ctypes.c_void_p * len(bound))(*(ctypes.cast(each, ctypes.c_void_p) for each in bound))
-        self._entry(addresses, *((ctypes.c_uint * 3)(*[*sizes, 1, 1][:3]) for sizes in (grid, group)))
+        extents = ((ctypes.c_uint * 3)(*[*sizes, 1, 1][:3]) for sizes in (grid, group))
+        if not self._entry(addresses, *extents):
+            raise RuntimeError(
+                "mps emulator: threads that work together need a grid of one dimension, and all must reach "
+                "each barrier and SIMD function"
+            )
 
     def _group(self, grid: list[int], group_size: _Extent) -> list[int]:
         if group_size is None:

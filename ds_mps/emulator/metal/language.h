@@ -86,8 +86,43 @@ using bfloat = shim::Narrow<shim::BrainFloat>;
 struct uint2 { uint x, y; };
 struct uint3 { uint x, y, z; };
 
+// From threadgroup.cpp.
+extern "C" void shim_barrier();
+extern "C" int shim_exchange(float value, const float** values);
+extern "C" bool shim_run_group(void (*thread)(void*, uint), void* argument, uint size);
+
+namespace shim {
+
+// A GPU promises no order. Going backwards breaks a kernel that counts on the obvious one.
+template <class Body>
+bool run_alone(const uint* grid, const uint*, Body body) {
+  uint at[3];
+  for (at[2] = grid[2]; at[2]-- > 0;)
+    for (at[1] = grid[1]; at[1]-- > 0;)
+      for (at[0] = grid[0]; at[0]-- > 0;) body(at);
+  return true;
+}
+
+template <class Body>
+bool run_in_groups(const uint* grid, const uint* group, Body body) {
+  if (grid[1] * grid[2] != 1) return false;
+  for (uint index = (grid[0] - 1) / group[0] + 1; index-- > 0;) {
+    uint first = index * group[0], size = grid[0] - first < group[0] ? grid[0] - first : group[0];
+    auto one = [&](uint lane) {
+      uint at[3] = {first + lane, 0, 0};
+      body(at);
+    };
+    auto call = [](void* closure, uint lane) { (*static_cast<decltype(one)*>(closure))(lane); };
+    if (!shim_run_group(call, &one, size)) return false;
+  }
+  return true;
+}
+
+}  // namespace shim
+
 #define kernel static inline
 #define device
 #define thread
+#define threadgroup
 #define constant const
 #pragma GCC poison double

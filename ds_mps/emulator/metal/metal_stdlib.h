@@ -1,4 +1,4 @@
-// The scalar part of <metal_stdlib>. Vectors, atomics, SIMD groups and barriers are absent on purpose:
+// The scalar part of <metal_stdlib>, with barriers and two SIMD reductions. Atomics are absent on purpose:
 // threads run one after another here, which could not show what those do on a GPU.
 #ifndef SHIM_METAL_STDLIB
 #define SHIM_METAL_STDLIB
@@ -31,6 +31,20 @@ template <class T> T min(T x, T y) { return y < x || x != x ? y : x; }
 template <class T> T max(T x, T y) { return y > x || x != x ? y : x; }
 template <class T> T clamp(T x, T low, T high) { return min(max(x, low), high); }
 template <class T> T abs(T x) { return x <= T(0) ? T(0) - x : x; }
+
+enum class mem_flags { mem_none, mem_device, mem_threadgroup };
+inline void threadgroup_barrier(mem_flags) { shim_barrier(); }
+
+#define SHIM_REDUCTION(name, combined)                 \
+  inline float name(float own) {                       \
+    const float* values;                               \
+    int left = shim_exchange(own, &values);            \
+    float result = values[--left];                     \
+    while (left--) result = combined;                  \
+    return result;                                     \
+  }
+SHIM_REDUCTION(simd_sum, result + values[left])
+SHIM_REDUCTION(simd_max, max(result, values[left]))
 
 namespace precise { using namespace ::metal; }
 namespace fast { using namespace ::metal; }

@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from ds_mps.kernels.signature import Parameter
+from ds_mps.kernels.signature import Parameter, without_comments
 
 FLAGS = (
     "-O2",
@@ -24,15 +24,14 @@ _SUPPLIED = {
     "thread_position_in_threadgroup": "shim_at[{0}] % shim_group[{0}]",
     "threadgroup_position_in_grid": "shim_at[{0}] / shim_group[{0}]",
 }
-# A GPU promises no order. Going backwards breaks a kernel that counts on the obvious one.
 _ENTRY = """
-extern "C" void shim_run_{name}(void** shim_buffers, const uint* shim_grid, const uint* shim_group) {{
-  uint shim_at[3];
-  for (shim_at[2] = shim_grid[2]; shim_at[2]-- > 0;)
-    for (shim_at[1] = shim_grid[1]; shim_at[1]-- > 0;)
-      for (shim_at[0] = shim_grid[0]; shim_at[0]-- > 0;) ::{name}({arguments});
+extern "C" bool shim_run_{name}(void** shim_buffers, const uint* shim_grid, const uint* shim_group) {{
+  return shim::{run}(shim_grid, shim_group, [=](const uint* shim_at) {{ ::{name}({arguments}); }});
 }}
 """
+_COOPERATION = re.compile(r"\b(threadgroup|threadgroup_barrier|simd_\w+)\b")
+# A variable, not a pointer. One threadgroup runs at a time, and finds there what the one before it left.
+_SHARED_VARIABLE = re.compile(r"\bthreadgroup(?=\s+\w+\s+\w+\s*[\[;])")
 
 
 def to_cpp(source: str, kernels: dict[str, list[Parameter]]) -> str:
@@ -40,11 +39,12 @@ def to_cpp(source: str, kernels: dict[str, list[Parameter]]) -> str:
         next_line = source.count("\n", 0, include.start()) + 2
         return f"{(_HERE / 'metal_stdlib.h').read_text()}#line {next_line}"
 
+    run = "run_in_groups" if _COOPERATION.search(without_comments(source)) else "run_alone"
     entries = [
-        _ENTRY.format(name=name, arguments=", ".join(map(_argument, parameters)))
+        _ENTRY.format(name=name, run=run, arguments=", ".join(map(_argument, parameters)))
         for name, parameters in kernels.items()
     ]
-    body = _INCLUDE.sub(standard_library, source)
+    body = _INCLUDE.sub(standard_library, _SHARED_VARIABLE.sub("static", source))
     return "\n".join([(_HERE / "language.h").read_text(), '#line 1 "shader"', body, *entries])
 
 
