@@ -12,16 +12,17 @@ import torch
 from torch import Tensor
 
 from ds_mps.kernels.kernel import MetalKernel, sample_values
-from ds_mps.kernels.shader import Shader, Sized
+from ds_mps.kernels.shader import SIMD_WIDTH, Shader, Sized
 
-_MOST_LANES = 32  # The threads that a GPU runs in step.
-_LEAST_PER_LANE = 16  # values, so that a row's partial sums are small beside the row
 _BLOCK = 64  # rows
 
 
-def _lanes(width: int) -> int:
-    """A power of two, so that no row straddles two groups of threads."""
-    return min(_MOST_LANES, 1 << max(0, (width // _LEAST_PER_LANE).bit_length() - 1))
+def _launch_by_rows(shader: Shader, kernel: str, x: Tensor, **arguments: Any) -> None:
+    width = x.shape[-1]
+    threads = x.numel() // width * SIMD_WIDTH
+    shader.launch(
+        kernel, threads, threads_per_threadgroup=SIMD_WIDTH, x=Sized(x, x.numel()), width=width, **arguments
+    )
 
 
 def _whole(**tensors: Tensor) -> dict[str, Sized]:
@@ -41,18 +42,13 @@ class RmsNorm(MetalKernel):
     """Returns the result and, if asked, a copy of `x`, which costs less here than by itself."""
 
     SOURCE = Path(__file__).with_suffix(".metal")
-    FLOPS_PER_ELEMENT = 3
+    FLOPS_PER_ELEMENT = 5
 
     def launch(self, shader: Shader, x: Tensor, scale: Tensor, eps: float, copies: bool) -> Any:
-        width = x.shape[-1]
-        lanes = _lanes(width)
-        threads = x.numel() // width * lanes
-        squares, result = scale.new_empty(threads), torch.empty_like(x)
+        result = torch.empty_like(x)
         copy = torch.empty_like(x) if copies else x.new_empty(1)
-        both: dict[str, Any] = {"squares": squares, "x": Sized(x, x.numel()), "width": width, "lanes": lanes}
-        shader.launch("rms_squares", threads, **both)
         tensors = _whole(result=result, copy=copy, scale=scale)
-        shader.launch("rms_normalize", threads, eps=eps, copies=copies, **tensors, **both)
+        _launch_by_rows(shader, "rms_normalize", x, eps=eps, copies=copies, **tensors)
         return result, copy if copies else None
 
     def reference(self, x: Tensor, scale: Tensor, eps: float, copies: bool) -> Any:
@@ -68,26 +64,22 @@ class RmsNormBackward(MetalKernel):
     """Returns the gradient of `x` and, if asked, that of `scale`."""
 
     SOURCE = RmsNorm.SOURCE
-    FLOPS_PER_ELEMENT = 5
+    FLOPS_PER_ELEMENT = 10
 
     def launch(
         self, shader: Shader, grad: Tensor, x: Tensor, scale: Tensor, eps: float, wants_scale: bool
     ) -> Any:
         width = x.shape[-1]
-        rows, lanes = x.numel() // width, _lanes(width)
-        threads = rows * lanes
+        rows = x.numel() // width
         grad_x, inverses = torch.empty_like(x), scale.new_empty(rows)
-        every: dict[str, Any] = {**_whole(grad=grad, x=x), "width": width}
-        sums = {"squares": scale.new_empty(threads), "products": scale.new_empty(threads)}
-        by_row: dict[str, Any] = {**every, **sums, "scale": Sized(scale, width), "lanes": lanes}
-        shader.launch("rms_backward_sums", threads, **by_row)
-        shader.launch(
-            "rms_input_gradient", threads, eps=eps, **_whole(grad_x=grad_x, inverses=inverses), **by_row
+        both = _whole(grad=grad, inverses=inverses)
+        _launch_by_rows(
+            shader, "rms_input_gradient", x, eps=eps, **both, **_whole(grad_x=grad_x, scale=scale)
         )
         if not wants_scale:
             return grad_x, None
         blocks = scale.new_empty(math.ceil(rows / _BLOCK), width)
-        by_column = {**every, "sums": blocks, "inverses": Sized(inverses, rows)}
+        by_column: dict[str, Any] = {**both, **_whole(x=x), "sums": blocks, "width": width}
         shader.launch("rms_scale_gradient", blocks.numel(), rows=rows, block=_BLOCK, **by_column)
         return grad_x, blocks.sum(0)
 

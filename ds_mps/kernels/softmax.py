@@ -1,5 +1,6 @@
 """The softmax of a tile of attention scores, and its gradient, with the scale, the cap and the mask in it."""
 
+import math
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -8,11 +9,10 @@ import torch
 from torch import Tensor
 
 from ds_mps.kernels.kernel import MetalKernel, sample_values
-from ds_mps.kernels.shader import Shader, Sized
+from ds_mps.kernels.shader import SIMD_WIDTH, Shader, Sized
 
-_PARTS = 3  # sums that each thread leaves
-# Each of a row's threads reads the sums of all of them, so a narrow row gets few.
-_SCORES_PER_LANE, _FEWEST_LANES, _MOST_LANES = 64, 4, 32
+# A wide row gets more threads, so that the rows which the GPU works on at once fit in its cache.
+_SCORES_PER_SIMD_GROUP, _MOST_SIMD_GROUPS = 1024, 8
 
 
 class Logits(NamedTuple):
@@ -62,50 +62,46 @@ class TileSoftmax(MetalKernel):
 
     SOURCE = Path(__file__).with_suffix(".metal")
     DTYPES = (torch.float32, torch.bfloat16)
-    FLOPS_PER_ELEMENT = 20
+    FLOPS_PER_ELEMENT = 40
     UPDATED_IN_PLACE = ("tile", "grad_tile")
 
     def launch(
         self, shader: Shader, scores: Tensor, logits: Logits, grads: Tensor | None, grad_scale: float
     ) -> Softmax:
         sequences, heads, height, width = scores.shape
-        lanes = min(max(width // _SCORES_PER_LANE, _FEWEST_LANES), _MOST_LANES)
-        threads, bias, sinks = sequences * heads * height * lanes, logits.bias, logits.sinks
-        parts = scores.new_empty(threads * _PARTS, dtype=torch.float32)
+        lanes = SIMD_WIDTH * min(math.ceil(width / _SCORES_PER_SIMD_GROUP), _MOST_SIMD_GROUPS)
+        bias, sinks = logits.bias, logits.sinks
         has_grad_sinks = grads is not None and sinks is not None
-        grad_sinks = parts.new_empty(sequences, heads, height) if has_grad_sinks else None
-        unused, unused_float = scores.new_empty(1), parts.new_empty(1)
+        grad_sinks = (
+            scores.new_empty(sequences, heads, height, dtype=torch.float32) if has_grad_sinks else None
+        )
+        unused, unused_float = scores.new_empty(1), scores.new_empty(1, dtype=torch.float32)
         by_sequence, by_head, by_row = (
             0 if bias is None or bias.shape[dim] == 1 else bias.stride(dim) for dim in range(3)
         )
-        shared: dict[str, Any] = {
-            "parts": _whole(parts, unused_float),
-            "bias": _whole(bias, unused),
-            "scale": logits.scale,
-            "softcap": logits.softcap,
-            "backward": grads is not None,
-            "has_bias": bias is not None,
-            "by_row": by_row,
-            "by_head": by_head,
-            "by_sequence": by_sequence,
-            "diagonal": width if logits.diagonal is None else logits.diagonal,
-            "heads": heads,
-            "height": height,
-            "width": width,
-            "lanes": lanes,
-        }
-        tile, grad_tile = _whole(scores, unused), _whole(grads, unused)
-        shader.launch("softmax_sums", threads, scores=tile, grads=grad_tile, **shared)
         shader.launch(
-            "softmax_finish",
-            threads,
-            tile=tile,
-            grad_tile=grad_tile,
+            "softmax",
+            sequences * heads * height * lanes,
+            threads_per_threadgroup=lanes,
+            tile=_whole(scores, unused),
+            grad_tile=_whole(grads, unused),
             grad_sinks=_whole(grad_sinks, unused_float),
+            bias=_whole(bias, unused),
             sinks=Sized(unused_float, 1) if sinks is None else Sized(sinks, heads),
-            has_sinks=sinks is not None,
+            scale=logits.scale,
+            softcap=logits.softcap,
             grad_scale=grad_scale,
-            **shared,
+            backward=int(grads is not None),
+            has_bias=int(bias is not None),
+            has_sinks=int(sinks is not None),
+            by_row=by_row,
+            by_head=by_head,
+            by_sequence=by_sequence,
+            diagonal=width if logits.diagonal is None else logits.diagonal,
+            heads=heads,
+            height=height,
+            width=width,
+            lanes=lanes,
         )
         return Softmax(scores, grads, grad_sinks)
 
@@ -119,16 +115,16 @@ class TileSoftmax(MetalKernel):
         def values(seed: int, *shape: int) -> Tensor:
             return sample_values(torch.Size(shape).numel(), dtype, seed, -4, 4).view(shape)
 
-        for width in (3, 331):
-            bias = values(0, 2, 1, 5, width)
-            bias[bias < -1] = bias[0, 0, 2] = -torch.inf
+        for height, width in [(5, 3), (5, 331), (1, _SCORES_PER_SIMD_GROUP * (_MOST_SIMD_GROUPS - 1) + 7)]:
+            bias, shape = values(0, 2, 1, height, width), (2, 3, height, width)
+            bias[bias < -1] = bias[0, 0, -1] = -torch.inf
             for logits in (
                 Logits(0.7, diagonal=1),
                 Logits(0.7, bias=bias),
                 Logits(30.0, 2.0, values(1, 1, 3, 1, width), sinks=values(2, 3).float()),
             ):
-                yield values(3, 2, 3, 5, width), logits, None, 1.0
-                yield values(3, 2, 3, 5, width), logits, values(4, 2, 3, 5, width) / 4, 0.7
+                yield values(3, *shape), logits, None, 1.0
+                yield values(3, *shape), logits, values(4, *shape) / 4, 0.7
 
 
 def _whole(tensor: Tensor | None, otherwise: Tensor) -> Sized:
