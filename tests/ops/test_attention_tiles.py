@@ -86,6 +86,21 @@ def test_16_bit_results_are_rounded_only_once(dtype):
     torch.testing.assert_close(actual, expected, rtol=torch.finfo(dtype).eps / 2, atol=1e-5)
 
 
+def test_no_product_sums_as_many_terms_as_an_m1_gets_wrong():
+    torch.manual_seed(0)
+    query, grad = torch.randn(2, 1, 1, 16, 16)
+    key, value = torch.randn(2, 1, 1, 40_000, 16)
+    with spy_on(torch, "bmm") as products:
+        actual = with_gradients(
+            lambda *inputs: tiled_attention(AttentionCall(*inputs)),
+            [x.to("mps") for x in (query, key, value)],
+            grad,
+        )
+    assert max(call.args[0].shape[-1] for call in products.call_args_list) < 32_767
+    expected = with_gradients(math_path, [x.double() for x in (query, key, value)], grad)
+    torch.testing.assert_close(actual, expected, rtol=1e-5, atol=1e-6)
+
+
 @pytest.mark.parametrize("is_causal", [False, True])
 def test_with_dropout_the_gradients_are_those_of_the_forward_pass(is_causal):
     torch.manual_seed(0)

@@ -6,7 +6,7 @@ the rows of one matrix. Sums over tiles, and the softmax, are in fp32.
 """
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,6 +15,9 @@ from ds_mps.device.products import dtype_for_tiles
 from ds_mps.kernels.softmax import Logits, Softmax, differentiable, tile_softmax
 from ds_mps.ops.attention import layouts, masks
 from ds_mps.ops.attention.layouts import Band, Layout
+
+# On an M1 or M2, `bmm` gives wrong sums of 32,767 terms or more (reported: pytorch/pytorch#195163).
+_MOST_TERMS = 2**14
 
 
 class Options(NamedTuple):
@@ -38,13 +41,13 @@ def forward(inputs: Inputs, options: Options, layout: Layout) -> Tensor:
     output = query.new_empty(*query.shape[:-1], value.shape[-1])
     tiling = _Tiling(inputs, options)
     for sequences, bands in layout:
-        keys, values = tiling.matrices_of(key, sequences), tiling.matrices_of(value, sequences)
-        for tile in tiling.tiles(sequences, bands, output):
-            scores = torch.bmm(tiling.rows_of(query, tile), tile.keys_of(keys).mT)
+        matrices = [tiling.matrices_of(x, sequences) for x in (key, value)]
+        for tile, queries, keys, values in tiling.tiles(sequences, bands, [query], matrices, output):
+            scores = torch.bmm(queries, keys.mT)
             weights = tile.softmax(scores).weights.view(scores.shape)
             if options.dropout_p:
                 weights = weights.mul_(_dropout_factors(weights, options.dropout_p))
-            tile.write(output, torch.bmm(weights, tile.keys_of(values)))
+            tile.write(output, _product(weights, values))
             del scores, weights  # Before the next tile is allocated.
     return output
 
@@ -59,12 +62,11 @@ def backward(
     grad_sinks = None if sinks is None else _zero_sums(sinks)
     tiling = _Tiling(inputs, options)
     for sequences, bands in layout:
-        keys, values = tiling.matrices_of(key, sequences), tiling.matrices_of(value, sequences)
-        grad_keys, grad_values = _zero_sums(keys), _zero_sums(values)
-        for tile in tiling.tiles(sequences, bands, grad_query):
-            queries, grad_rows = tiling.rows_of(query, tile), tiling.rows_of(grad_output, tile)
-            seen_keys = tile.keys_of(keys)
-            weights, grad = torch.bmm(queries, seen_keys.mT), torch.bmm(grad_rows, tile.keys_of(values).mT)
+        matrices = [tiling.matrices_of(x, sequences) for x in (key, value)]
+        grad_keys, grad_values = map(_zero_sums, matrices)
+        tiles = tiling.tiles(sequences, bands, [query, grad_output], matrices, grad_query)
+        for tile, queries, grad_rows, keys, values in tiles:
+            weights, grad = torch.bmm(queries, keys.mT), torch.bmm(grad_rows, values.mT)
             factors = _dropout_factors(weights, options.dropout_p) if options.dropout_p else None
             grad = grad if factors is None else grad.mul_(factors)
             result = tile.softmax(weights, grad, options.scale if grad_mask is None else 1.0)
@@ -77,9 +79,9 @@ def backward(
                 tile.add_to_mask(grad_mask, grad)
                 grad = grad * options.scale
             weights = weights if factors is None else (weights * factors).to(weights.dtype)
-            tile.add_to_keys(grad_values, torch.bmm(weights.mT, grad_rows))
-            tile.add_to_keys(grad_keys, torch.bmm(grad.mT, queries))
-            tile.write(grad_query, torch.bmm(grad, seen_keys))
+            tile.add_to_keys(grad_values, _product(weights.mT, grad_rows))
+            tile.add_to_keys(grad_keys, _product(grad.mT, queries))
+            tile.write(grad_query, _product(grad, keys))
             del weights, grad, factors
         for whole, sums in ((grad_key, grad_keys), (grad_value, grad_values)):
             whole[sequences] = sums.unflatten(0, (-1, key.shape[1]))
@@ -92,10 +94,6 @@ class _Tile(NamedTuple):
     heads: slice
     band: Band
     logits: Logits
-
-    def keys_of(self, tensor: Tensor) -> Tensor:
-        """From `matrices_of` the keys or values."""
-        return masks.joined(tensor[self.matrices], self.band.spans, 1)
 
     def add_to_keys(self, sums: Tensor, part: Tensor) -> None:
         spans, start = self.band.spans, 0
@@ -134,32 +132,56 @@ class _Tiling:
         needs_fp32 = query.dtype == torch.float16 or (mask is not None and mask.dtype == torch.float32)
         self._dtype = torch.float32 if needs_fp32 else dtype_for_tiles(query)
 
-    def tiles(self, sequences: slice, bands: tuple[Band, ...], result: Tensor) -> Iterator[_Tile]:
-        """Rows that see no key get no tile, and zeros in `result`."""
-        options, mask = self._options, self._mask
+    def tiles(
+        self,
+        sequences: slice,
+        bands: tuple[Band, ...],
+        by_row: list[Tensor],
+        by_key: list[Tensor],
+        result: Tensor,
+    ) -> Iterator[tuple[Any, ...]]:
+        """Each tile, then its part of each tensor. Those `by_key` come from `matrices_of`.
+
+        Rows that see no key get no tile, and zeros in `result`.
+        """
         for band in bands:
             if not band.spans:
                 result[sequences, :, band.rows].zero_()
                 continue
-            bias, diagonal = None, band.rows.start if options.is_causal else None
-            for key_heads in layouts.slices(self._key_heads, band.key_heads):
-                heads = slice(key_heads.start * self._group, key_heads.stop * self._group)
-                if mask is not None and (bias is None or mask.shape[1] > 1):
-                    bias = masks.bias_of(mask, sequences, heads, band, self._dtype)
-                sinks = None if self._sinks is None else self._sinks[heads]
-                logits = Logits(options.scale, options.softcap, bias, diagonal, sinks)
-                matrices = slice(key_heads.start, key_heads.stop * (sequences.stop - sequences.start))
-                yield _Tile(sequences, matrices, heads, band, logits)
-
-    def converted(self, tensor: Tensor) -> Tensor:
-        return tensor.to(self._dtype, memory_format=torch.contiguous_format).contiguous()
+            # Cut for the whole band at once, since each operator costs the host as much as a large one.
+            parts = [self._stacked_rows(x[sequences, :, band.rows]) for x in by_row]
+            parts += [masks.joined(x, band.spans, 1) for x in by_key]
+            is_one_tile = band.key_heads == self._key_heads
+            pieces = ([x] if is_one_tile else x.split(band.key_heads) for x in parts)
+            yield from zip(self._tiles_of(sequences, band), *pieces, strict=True)
 
     def matrices_of(self, tensor: Tensor, sequences: slice) -> Tensor:
-        return self.converted(tensor[sequences]).flatten(0, 1)
+        return self._converted(tensor[sequences]).flatten(0, 1)
 
-    def rows_of(self, tensor: Tensor, tile: _Tile) -> Tensor:
-        part = self.converted(tensor[tile.sequences, tile.heads, tile.band.rows])
-        return part.view(-1, self._group * part.shape[2], part.shape[3])
+    def _tiles_of(self, sequences: slice, band: Band) -> Iterator[_Tile]:
+        options, mask = self._options, self._mask
+        bias, diagonal = None, band.rows.start if options.is_causal else None
+        for key_heads in layouts.slices(self._key_heads, band.key_heads):
+            heads = slice(key_heads.start * self._group, key_heads.stop * self._group)
+            if mask is not None and (bias is None or mask.shape[1] > 1):
+                bias = masks.bias_of(mask, sequences, heads, band, self._dtype)
+            sinks = None if self._sinks is None else self._sinks[heads]
+            logits = Logits(options.scale, options.softcap, bias, diagonal, sinks)
+            matrices = slice(key_heads.start, key_heads.stop * (sequences.stop - sequences.start))
+            yield _Tile(sequences, matrices, heads, band, logits)
+
+    def _stacked_rows(self, rows: Tensor) -> Tensor:
+        return self._converted(rows).view(-1, self._group * rows.shape[2], rows.shape[3])
+
+    def _converted(self, tensor: Tensor) -> Tensor:
+        return tensor.to(self._dtype, memory_format=torch.contiguous_format).contiguous()
+
+
+def _product(left: Tensor, right: Tensor) -> Tensor:
+    if left.shape[-1] <= _MOST_TERMS:
+        return torch.bmm(left, right)
+    pairs = zip(left.split(_MOST_TERMS, -1), right.split(_MOST_TERMS, -2), strict=True)
+    return torch.stack([torch.bmm(*pair) for pair in pairs]).sum(0)
 
 
 def _zero_sums(like: Tensor) -> Tensor:
