@@ -168,8 +168,9 @@ def _check_files(team: Team, folder: Path, saved: Manifest | None, reader: Reade
     # The first release listed no contents, and let files be deleted from a checkpoint on one disk.
     if saved and (saved.contents or len(saved.disks) > 1):
         try:
-            _check_absent_ranks(team, folder, saved, reader)
+            # In this order, since every rank is absent from a manifest that belongs to another save.
             edits = _edits(team, folder, saved, reader)
+            _check_absent_ranks(team, folder, saved, reader)
         except _DamagedError as error:
             problem = f"{error} {_ANYWAY}"
         except OSError as error:
