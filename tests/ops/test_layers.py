@@ -82,7 +82,8 @@ def test_fp32_gradients_are_plain_pytorchs(family, adapted):
 @pytest.mark.parametrize("family", ["llama", "qwen3", "gemma3_text", "qwen3_moe"])
 def test_bf16_gradients_are_no_further_from_fp64_than_the_eager_paths(family, recipe):
     ours = eager = 0
-    for seed in range(8):  # One model's errors are a matter of luck.
+    # One model's errors are a matter of luck. With adapters, Gemma's are 0.91 of eager's, give or take 0.17.
+    for seed in range(32 if (family, recipe) == ("gemma3_text", "lora") else 8):
         model = model_of(family, recipe == "lora", seed)
         for weight in model.parameters():
             weight.data = weight.data.bfloat16().float()
@@ -163,16 +164,43 @@ def test_checkpointing_does_not_recompute_the_last_base_layer(has_bias):
     assert (3, 4) in widths and (3, 12) not in widths
 
 
-def test_an_edited_input_is_an_error_under_checkpointing_too():
-    model = adapted_layer()
+def test_a_script_may_add_a_layers_result_to_its_input_in_place():
+    model = adapted_layer(has_bias=False)
+    values = torch.randn(3, 8).to("mps", torch.bfloat16).requires_grad_()
 
     def block(x):
         x = x * 2
-        result = model(x)
-        x += 1
-        return result.square()
+        with torch.autocast("mps", torch.bfloat16):
+            x += 8 * model(x)[:, :1]
+        return x.square()
 
-    loss = checkpoint(block, torch.ones(3, 8, device="mps", requires_grad=True), use_reentrant=False).sum()
+    def run():
+        # A Mac's own dense layer refuses the edit, unless checkpointing hides it.
+        result = checkpoint(block, values, use_reentrant=False)
+        trained = [each for each in model.parameters() if each.requires_grad]
+        return torch.cat([each.flatten() for each in torch.autograd.grad(result.sum(), trained)]).cpu()
+
+    with fused_parts() as used:
+        actual = run()
+    with settings.FUSED_LAYERS.overridden(False):
+        expected = run()
+    assert used == {"adapted"}
+    assert (actual - expected).norm() < 4 * torch.finfo(torch.bfloat16).eps * expected.norm()  # roundings
+
+
+def test_an_input_that_a_hook_edits_inside_a_block_is_an_error_under_checkpointing_too():
+    model, inputs = model_of("llama", adapted=True).to("mps").train(), []
+    model.activation_checkpointing_enable({"use_reentrant": False})
+    attention = model.base_model.model.model.layers[0].self_attn
+    attention.register_forward_pre_hook(
+        lambda _, args, kwargs: inputs.append(kwargs["hidden_states"]), with_kwargs=True
+    )
+
+    @attention.register_forward_hook
+    def edit(*_):
+        inputs.pop().add_(1)
+
+    loss = model(**padded_batch("mps", rows=4)).loss
     with pytest.raises(DsMpsError, match="changed in place"):
         loss.backward()
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ds_mps.ops.authorship import user_code_in
+from ds_mps.ops.authorship import is_deep_in_a_model, user_code_in
 from ds_mps.ops.layers import conditions, lora
 from ds_mps.ops.layers.conditions import in_dtype
 
@@ -42,6 +42,9 @@ def lean_forward(layer: Any, x: Any) -> Tensor | None:
         return None
 
     dropped = in_dtype(dropout(x) if drops else x, dtype)
+    if dropped is x and x.dtype != a.dtype and torch.is_grad_enabled() and not is_deep_in_a_model():
+        # PEFT's adapter saves a cast of its input, which leaves a script free to write `x += layer(x)`.
+        x = dropped = x.clone()
     a, b = in_dtype(a, dtype), in_dtype(b, dtype)
     if is_dense and not drops:
         x, weight = dropped, weights[-1]  # One cast serves both.
