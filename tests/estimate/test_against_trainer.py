@@ -3,6 +3,7 @@
 import pytest
 
 from ds_mps.estimate.workload import Workload
+from ds_mps.ops.attention.tiled import TILE_BYTES
 from tests.support import traced_jobs
 
 pytestmark = [pytest.mark.device, pytest.mark.emulator]  # A Mac's allocator rounds sizes up.
@@ -16,19 +17,36 @@ def assert_within_a_tenth(folder, config, job):
     assert estimated == pytest.approx(measured, rel=0.1)
 
 
+LONG = {
+    "num_hidden_layers": 2,
+    "num_attention_heads": 8,
+    "vocab_size": 2**14,
+    "max_position_embeddings": 2048,
+}
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("architecture", "method"), [("qwen3", "qlora"), ("gpt2", "lora"), ("gemma3_text", "full")]
+    ("architecture", "method", "changes"),
+    [
+        ("qwen3", "qlora", {}),
+        ("gpt2", "lora", {}),
+        ("gemma3_text", "full", {"layer_types": ["sliding_attention", "full_attention"]}),
+    ],
 )
-def test_long_enough_for_tiled_attention_and_the_chunked_loss(tmp_path, architecture, method):
-    config = traced_jobs.config_of(
-        architecture,
-        num_hidden_layers=2,
-        num_attention_heads=8,
-        vocab_size=2**14,
-        max_position_embeddings=2048,
-    )
+def test_long_enough_for_tiled_attention_and_the_chunked_loss(tmp_path, architecture, method, changes):
+    config = traced_jobs.config_of(architecture, **LONG, **changes)
     assert_within_a_tenth(tmp_path, config, Workload("fp32", tokens=2048, **METHODS[method]))
+
+
+@pytest.mark.slow
+def test_with_sliding_windows_alone_it_is_high_by_at_most_two_tiles(tmp_path):
+    """A traced mask has no values, so its tiles have every key."""
+    config = traced_jobs.config_of("gemma3_text", **LONG, layer_types=["sliding_attention"] * 2)
+    traced_jobs.save_model(tmp_path, config)
+    job = Workload("fp32", tokens=2048)
+    excess = traced_jobs.estimated_peak(tmp_path, job) - traced_jobs.measured_peak(tmp_path, job)
+    assert 0 <= excess <= 2 * TILE_BYTES
 
 
 @pytest.mark.slow
