@@ -5,7 +5,6 @@ may do anything, so it gets nothing that it could tell from plain PyTorch.
 """
 
 import functools
-import sys
 from collections.abc import Collection, Iterator
 from types import FunctionType, MethodType
 from typing import Any
@@ -42,20 +41,6 @@ def user_code_in(code: Any, libraries: Collection[str] = LIBRARIES) -> str | Non
                 return f"{module}.{name}"
             code = getattr(code, "__wrapped__", None)
     return None
-
-
-def is_deep_in_a_model() -> bool:
-    """Whether the running module's caller, and that one's caller, are modules that transformers wrote.
-
-    The running module's input is then a local variable of a block, as a query projection's is.
-    """
-    frame, callers = sys._getframe(1).f_back, 0
-    while frame is not None and callers < 2:
-        module = frame.f_globals.get("__name__", "")
-        if module.partition(".")[0] not in LIBRARIES:
-            return False
-        frame, callers = frame.f_back, callers + module.startswith("transformers.models.")
-    return callers == 2
 
 
 def _code_of(model: nn.Module) -> Iterator[Any]:

@@ -160,8 +160,15 @@ def expected_group_sums():
     return (values.sum((1, 2), keepdim=True) + values.amax(2, keepdim=True)).expand(3, 2, 32)
 
 
-def test_a_threadgroup_shares_memory_and_a_simd_group_reduces():
-    assert torch.equal(group_sums(GROUP_SUMS), expected_group_sums())
+@pytest.mark.parametrize("declared", ["float sums[2]", "volatile float sums[2]", "float other, sums[2]"])
+def test_a_threadgroup_shares_memory_and_a_simd_group_reduces(declared):
+    assert torch.equal(group_sums(GROUP_SUMS.replace("float sums[2]", declared)), expected_group_sums())
+
+
+@pytest.mark.emulator
+def test_a_reduction_of_integers_is_refused_and_not_rounded():
+    with pytest.raises(SyntaxError, match="deleted"):
+        group_sums(GROUP_SUMS.replace("simd_max(values[i])", "simd_max(i)"))
 
 
 @pytest.mark.emulator

@@ -36,6 +36,7 @@ enum class mem_flags { mem_none, mem_device, mem_threadgroup };
 inline void threadgroup_barrier(mem_flags) { shim_barrier(); }
 
 #define SHIM_REDUCTION(name, combined)                 \
+  template <class T> T name(T) = delete;               \
   inline float name(float own) {                       \
     const float* values;                               \
     int left = shim_exchange(own, &values);            \

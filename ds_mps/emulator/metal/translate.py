@@ -29,9 +29,9 @@ extern "C" bool shim_run_{name}(void** shim_buffers, const uint* shim_grid, cons
   return shim::{run}(shim_grid, shim_group, [=](const uint* shim_at) {{ ::{name}({arguments}); }});
 }}
 """
-_COOPERATION = re.compile(r"\b(threadgroup|threadgroup_barrier|simd_\w+)\b")
+_COOPERATION = re.compile(r"\b(threadgroup|threadgroup_barrier|simd_sum|simd_max)\b")
 # A variable, not a pointer. One threadgroup runs at a time, and finds there what the one before it left.
-_SHARED_VARIABLE = re.compile(r"\bthreadgroup(?=\s+\w+\s+\w+\s*[\[;])")
+_SHARED_VARIABLE = re.compile(r"\bthreadgroup(?=\s[\w\s]+[\[;,])")
 
 
 def to_cpp(source: str, kernels: dict[str, list[Parameter]]) -> str:
