@@ -8,7 +8,7 @@ from unittest import mock
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 from ds_mps import settings
 from ds_mps.errors import DsMpsError
@@ -186,6 +186,22 @@ def test_a_script_may_add_a_layers_result_to_its_input_in_place():
         expected = run()
     assert used == {"adapted"}
     assert (actual - expected).norm() < 4 * torch.finfo(torch.bfloat16).eps * expected.norm()  # roundings
+
+
+def test_inside_a_block_no_input_is_copied_in_either_pass():
+    model = model_of("llama", adapted=True).to("mps").train()
+    # A selective checkpoint also refuses passes whose operators differ.
+    contexts = functools.partial(create_selective_checkpoint_contexts, [torch.ops.aten.mm.default])
+    model.activation_checkpointing_enable({"use_reentrant": False, "context_fn": contexts})
+    for weight in model.parameters():
+        weight.data = weight.data if weight.requires_grad else weight.data.bfloat16()
+    assert lora.problem(torch.bfloat16) is None  # Or the spy would count this check's call.
+    with spy_on(lora, "adapted_frozen") as calls:
+        with torch.autocast("mps", torch.bfloat16):
+            loss = model(**padded_batch("mps", rows=4)).loss
+        loss.backward()
+    origins = [type(call.args[1].grad_fn).__name__ for call in calls.call_args_list]
+    assert len(origins) == 2 * 2 * 7 and "CloneBackward0" not in origins  # passes, blocks, layers
 
 
 def test_an_input_that_a_hook_edits_inside_a_block_is_an_error_under_checkpointing_too():

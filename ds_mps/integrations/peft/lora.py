@@ -1,12 +1,13 @@
 """Tells whether one of PEFT's LoRA layers holds a plain adapter that nothing watches, and runs it if so."""
 
 import functools
+import sys
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ds_mps.ops.authorship import is_deep_in_a_model, user_code_in
+from ds_mps.ops.authorship import LIBRARIES, user_code_in
 from ds_mps.ops.layers import conditions, lora
 from ds_mps.ops.layers.conditions import in_dtype
 
@@ -42,7 +43,7 @@ def lean_forward(layer: Any, x: Any) -> Tensor | None:
         return None
 
     dropped = in_dtype(dropout(x) if drops else x, dtype)
-    if dropped is x and x.dtype != a.dtype and torch.is_grad_enabled() and not is_deep_in_a_model():
+    if dropped is x and x.dtype != a.dtype and torch.is_grad_enabled() and not _is_inside_a_block():
         # PEFT's adapter saves a cast of its input, which leaves a script free to write `x += layer(x)`.
         x = dropped = x.clone()
     a, b = in_dtype(a, dtype), in_dtype(b, dtype)
@@ -51,6 +52,22 @@ def lean_forward(layer: Any, x: Any) -> Tensor | None:
         if base.bias is None and weight.dtype == dtype and not weight.requires_grad:
             return lora.adapted_frozen(weight, x, a, b, scale)
     return lora.adapted(base, x, dropped, a, b, scale)
+
+
+def _is_inside_a_block() -> bool:
+    """Whether transformers wrote the two nearest modules that are running, such as an MLP and its block.
+
+    Neither edits the layer's input. If a script still does, the backward pass raises an error.
+    """
+    frame, callers = sys._getframe().f_back, 0
+    while frame is not None and callers < 2:
+        module = frame.f_globals.get("__name__", "")
+        # A recomputation has other frames beyond the checkpoint, and must get the same answer.
+        if module.partition(".")[0] not in LIBRARIES or module == "torch.utils.checkpoint":
+            return False
+        callers += module.startswith("transformers.models.") or frame.f_code.co_name == "fused_layer"
+        frame = frame.f_back
+    return callers == 2
 
 
 def _only_plain_adapter(layer: Any) -> str | None:
