@@ -1,5 +1,7 @@
 """What an unchanged call of `scaled_dot_product_attention` gets on mps."""
 
+from unittest import mock
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -197,7 +199,8 @@ def test_a_mask_may_have_more_elements_than_a_mac_takes_views_of(size, passes):
 
     tensors, mask = inputs("mps", length=128, size=size, heads=2), packing_mask(128, "mps")
     with torch.no_grad():
-        with element_limit(mask.numel() * 3 // 4):
+        limit = mask.numel() * 3 // 4
+        with element_limit(limit), mock.patch("ds_mps.device.element_limit.MAX_ELEMENTS", limit):
             actual = F.scaled_dot_product_attention(*tensors, mask)
         torch.testing.assert_close(actual.cpu(), packed(*(x.cpu() for x in tensors)), **CLOSE)
 

@@ -14,6 +14,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ds_mps import settings
+from ds_mps.device import element_limit
 from ds_mps.kernels.attention_mask import mask_bias, pack_mask
 from ds_mps.kernels.kernel import MetalKernel
 from ds_mps.ops.attention.layouts import Band
@@ -49,11 +51,19 @@ def outline_of(mask: Tensor, keys: int, tile_bytes: int) -> Tensor:
         if mask.dtype == torch.int32:
             return mask.clone()
         mask = compact(mask)
+        if mask.dtype == torch.bool and has_values(mask) and _is_ready_to_pack(mask, keys):
+            return _packed(mask, keys)
         rows = max(1, tile_bytes // (mask.shape[:2].numel() * keys * mask.itemsize))
         parts = mask.split(rows, -2)
         # A Mac computes on no view of a mask with 2**31 elements, so the parts are copies.
         bits = [_packed(part if len(parts) == 1 else part.clone(), keys) for part in parts]
         return bits[0] if len(bits) == 1 else torch.cat(bits, -2)
+
+
+def _is_ready_to_pack(mask: Tensor, keys: int) -> bool:
+    """Whether it can be read where it lies, which needs no memory and so no parts."""
+    fits = mask.untyped_storage().nbytes() <= element_limit.MAX_ELEMENTS
+    return fits and mask.shape[-1] == keys and mask.is_contiguous() and settings.METAL.get()
 
 
 def _packed(part: Tensor, keys: int) -> Tensor:
