@@ -63,6 +63,7 @@ def stopped_rank_0(link, ranks):
     ranks[0].signal_group(signal.SIGSTOP)
     assert_stopped(ranks[1], time.monotonic(), 45, "rank 0 on", link.addresses[0], "during all_gather")
     ranks[0].signal_group(signal.SIGCONT)
+    ranks[0].do("")  # Until it waits for the other rank, it has its grace period.
     assert ranks[0].exit_code() != 0
 
 
@@ -110,11 +111,10 @@ def test_kill_during_a_second_save_under_one_tag_loses_only_that_save(tmp_path):
             process.do("")
         assert_finished(ranks, first_step=3)
 
-    # The merge that docs/checkpoints.md describes, on the Mac that did not have rank 0.
+    # The merge that docs/checkpoints.md describes after a kill, on the Mac that did not have rank 0.
     shutil.copytree(tmp_path / "mac0/run/last", tmp_path / "mac1/run/last", dirs_exist_ok=True)
-    run(
-        [sys.executable, "run/zero_to_fp32.py", "run", "merged", "--safe_serialization"],
-        cwd=tmp_path / "mac1",
-    )
+    (clone,) = (tmp_path / "mac1/run/last/.ds_mps-earlier-v1").glob("save-*")
+    arguments = [clone.parent, "merged", "--tag", clone.name, "--safe_serialization"]
+    run([sys.executable, "run/zero_to_fp32.py", *arguments], cwd=tmp_path / "mac1")
     merged = safetensors.torch.load_file(tmp_path / "mac1/merged/model.safetensors")
     torch.testing.assert_close(merged, training.plain_training(steps=3)[1], rtol=0, atol=1e-5)
