@@ -188,6 +188,25 @@ def test_a_script_may_add_a_layers_result_to_its_input_in_place():
     assert (actual - expected).norm() < 4 * torch.finfo(torch.bfloat16).eps * expected.norm()  # roundings
 
 
+@pytest.mark.parametrize("has_bias", [True, False])
+def test_a_script_may_edit_or_detach_a_layers_result(has_bias):
+    """Autograd allows neither on a view, and PEFT's result is none."""
+    model, values = adapted_layer(has_bias), torch.randn(3, 4, 8, device="mps")
+
+    def run():
+        with torch.no_grad():
+            result = model(values)
+        result += model(2 * values)
+        result *= model(values).detach_()
+        return torch.autograd.grad(result.sum(), [each for each in model.parameters() if each.requires_grad])
+
+    with fused_parts() as used:
+        actual = run()
+    with settings.FUSED_LAYERS.overridden(False):
+        torch.testing.assert_close(actual, run())
+    assert used == {"adapted"}
+
+
 def test_inside_a_block_no_input_is_copied_in_either_pass():
     model = model_of("llama", adapted=True).to("mps").train()
     # A selective checkpoint also refuses passes whose operators differ.

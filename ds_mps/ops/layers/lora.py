@@ -34,10 +34,8 @@ def adapted(
     adapter_rows = rows if dropped is x else dropped.reshape(rows.shape)
     if torch.is_grad_enabled():
         update, low_rank, passed_on = _Adapter.apply(adapter_rows, a, b, scale, is_shared, None)
-        result = _Sum.apply(base(passed_on if is_shared else rows), update, low_rank, b)
-    else:
-        result = _add_product(base(rows), _scaled(F.linear(adapter_rows, a), scale), b)
-    return result.view(*x.shape[:-1], -1)
+        return _Sum.apply(base(passed_on if is_shared else rows), update, low_rank, b, x.shape)
+    return _unflattened(_add_product(base(rows), _scaled(F.linear(adapter_rows, a), scale), b), x.shape)
 
 
 def adapted_frozen(weight: Tensor, x: Tensor, a: Tensor, b: Tensor, scale: float) -> Tensor:
@@ -48,10 +46,14 @@ def adapted_frozen(weight: Tensor, x: Tensor, a: Tensor, b: Tensor, scale: float
     rows = x.reshape(-1, x.shape[-1])
     if torch.is_grad_enabled():
         update, low_rank, _ = _Adapter.apply(rows, a, b, scale, False, weight)
-        result = _FrozenSum.apply(update, low_rank, b, rows.detach(), weight)
-    else:
-        result = _add_base_product(F.linear(_scaled(F.linear(rows, a), scale), b), rows, weight.t())
-    return result.view(*x.shape[:-1], -1)
+        return _FrozenSum.apply(update, low_rank, b, rows.detach(), weight, x.shape)
+    update = F.linear(_scaled(F.linear(rows, a), scale), b)
+    return _unflattened(_add_base_product(update, rows, weight.t()), x.shape)
+
+
+def _unflattened(rows: Tensor, input_shape: torch.Size) -> Tensor:
+    """Autograd refuses some edits of a view, and PEFT's result is none. Edits still count against `rows`."""
+    return rows.view(*input_shape[:-1], -1).detach()
 
 
 def _add_base_product(term: Tensor, rows: Tensor, matrix: Tensor) -> Tensor:
@@ -111,22 +113,33 @@ class _Adapter(torch.autograd.Function):
 
 class _Sum(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, result: Tensor, update: Tensor, low_rank: Tensor, b: Tensor) -> Tensor:
-        return _add_product(result, low_rank, b)
+    def forward(
+        ctx: Any, result: Tensor, update: Tensor, low_rank: Tensor, b: Tensor, input_shape: torch.Size
+    ) -> Tensor:
+        return _unflattened(_add_product(result, low_rank, b), input_shape)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
-        return grad, grad, None, None
+        grad = grad.reshape(-1, grad.shape[-1])
+        return grad, grad, None, None, None
 
 
 class _FrozenSum(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, update: Tensor, low_rank: Tensor, b: Tensor, x: Tensor, weight: Tensor) -> Tensor:
-        return _add_base_product(F.linear(low_rank, b), x, weight.t())
+    def forward(
+        ctx: Any,
+        update: Tensor,
+        low_rank: Tensor,
+        b: Tensor,
+        x: Tensor,
+        weight: Tensor,
+        input_shape: torch.Size,
+    ) -> Tensor:
+        return _unflattened(_add_base_product(F.linear(low_rank, b), x, weight.t()), input_shape)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
-        return grad, None, None, None, None
+        return grad.reshape(-1, grad.shape[-1]), None, None, None, None, None
 
 
 def is_trusted(x: Tensor, dtype: torch.dtype) -> bool:
