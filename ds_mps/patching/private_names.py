@@ -53,7 +53,7 @@ _BY_MODULE = {
     "torch._inductor.compile_fx": ["compile_fx"],
     "torch._ops": ["OpOverload"],
     "torch._prims_common": ["clone_preserve_strides"],
-    "torch._subclasses.fake_tensor": ["FakeTensor", "FakeTensorMode"],
+    "torch._subclasses.fake_tensor": ["FakeTensor", "FakeTensorMode", "unset_fake_temporarily"],
     "torch._subclasses.functional_tensor": ["FunctionalTensor"],
     "torch.autograd": ["_profiler_enabled"],
     "torch.autograd.forward_ad": ["_current_level"],

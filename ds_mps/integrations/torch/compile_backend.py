@@ -15,6 +15,7 @@ from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.backends.debugging import boxed_nop
 from torch._functorch.partitioners import default_partition, min_cut_rematerialization_partition
 from torch._guards import TracingContext, detect_fake_mode, tracing
+from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.fx import GraphModule, Node
 from torch.utils._pytree import tree_leaves
 
@@ -128,8 +129,10 @@ def _compile_with_inductor(graph: GraphModule, inputs: list[Any], config: dict[s
         from torch._inductor.compile_fx import compile_fx
 
         # Inductor edits the graph and the tracing context it gets, and the fallback needs both as they are.
+        with unset_fake_temporarily():  # The graph's constants are real tensors.
+            spare = copy.deepcopy(graph)
         with tracing(TracingContext(detect_fake_mode(inputs))), torch.no_grad():
-            return compile_fx(copy.deepcopy(graph), inputs, config_patches=config)
+            return compile_fx(spare, inputs, config_patches=config)
     except Exception as error:
         _fall_back(f"inductor could not compile it ({summary_of(error)}).")
         return None

@@ -124,6 +124,12 @@ def test_a_mutated_view_is_changed_once(inductor, warnings_given):
     assert (base.tolist(), inductor.runs, warnings_given()) == ([[0, 1, 0, 1]] * 2, [1], [])
 
 
+def test_a_graph_that_holds_a_constant_goes_to_inductor(inductor, warnings_given):
+    scaled = torch.compile(lambda x: x * torch.tensor([1.0, 2.0], device=x.device), backend="ds_mps")
+    result = scaled(torch.full((2,), 3.0, device="mps"))
+    assert (result.tolist(), inductor.runs, warnings_given()) == ([3, 6], [1], [])
+
+
 def test_the_real_inductor_on_mps_gives_right_results(warnings_given):
     assert_trains_as_uncompiled()
     assert len(warnings_given()) <= 1  # The emulator cannot compile inductor's Metal; a Mac may.
