@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
+from torch.utils.checkpoint import _CachedTorchDispatchMode, _CachingTorchDispatchMode
 
 
 def without_autocast(device: torch.device) -> contextlib.AbstractContextManager[Any]:
@@ -39,3 +41,8 @@ def random_state(device: torch.device, state: Tensor) -> Iterator[None]:
 
 def _generator_module(device: torch.device) -> Any:
     return torch if device.type == "cpu" else torch.get_device_module(device)
+
+
+def is_in_selective_checkpoint() -> bool:
+    modes = (_CachingTorchDispatchMode, _CachedTorchDispatchMode)
+    return any(isinstance(mode, modes) for mode in _get_current_dispatch_mode_stack())

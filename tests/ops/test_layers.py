@@ -207,6 +207,33 @@ def test_a_script_may_edit_or_detach_a_layers_result(has_bias):
     assert used == {"adapted"}
 
 
+@pytest.mark.parametrize("has_bias", [True, False])
+def test_a_script_may_edit_a_result_whose_product_a_selective_checkpoint_keeps(has_bias):
+    model, values = adapted_layer(has_bias), torch.randn(3, 4, 8, device="mps")
+    contexts = functools.partial(create_selective_checkpoint_contexts, [torch.ops.aten.addmm.default])
+
+    def run():
+        result = checkpoint(lambda x: model(x).relu_(), values, use_reentrant=False, context_fn=contexts)
+        return torch.autograd.grad(result.sum(), [each for each in model.parameters() if each.requires_grad])
+
+    with fused_parts() as used:
+        actual = run()
+    with settings.FUSED_LAYERS.overridden(False):
+        torch.testing.assert_close(actual, run())
+    assert used == {"adapted"}
+
+
+@pytest.mark.parametrize("adapted", [True, False])
+def test_enabling_gradients_in_inference_mode_gives_the_plain_loss(adapted):
+    """As in a validation step of Lightning's that calls code written for training."""
+    model = model_of("llama", adapted=adapted).eval()
+    expected = model(**padded_batch("cpu", rows=4)).loss
+    model.to("mps")
+    with torch.inference_mode(), torch.enable_grad():
+        actual = model(**padded_batch("mps", rows=4)).loss
+    torch.testing.assert_close(actual.cpu(), expected)
+
+
 def test_inside_a_block_no_input_is_copied_in_either_pass():
     model = model_of("llama", adapted=True).to("mps").train()
     # A selective checkpoint also refuses passes whose operators differ.

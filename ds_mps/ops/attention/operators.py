@@ -7,13 +7,17 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
-from torch.utils._python_dispatch import _disable_current_modes, _get_current_dispatch_mode_stack
-from torch.utils.checkpoint import _CachedTorchDispatchMode, _CachingTorchDispatchMode
+from torch.utils._python_dispatch import _disable_current_modes
 
 from ds_mps.ops.attention import fused, layouts, masks, outlines, tiles
 from ds_mps.ops.attention.outlines import Source
 from ds_mps.ops.attention.tiles import Inputs, Options
-from ds_mps.ops.contexts import device_random_state, random_state, without_autocast
+from ds_mps.ops.contexts import (
+    device_random_state,
+    is_in_selective_checkpoint,
+    random_state,
+    without_autocast,
+)
 
 _CACHE_TAG = "+ds_mps.tiled_attention"
 
@@ -23,7 +27,8 @@ def attend(
 ) -> Tensor:
     """With one of torch's own masks."""
     is_compiling = torch.compiler.is_compiling() or torch._guards.TracingContext.try_get()
-    is_opaque = is_compiling or get_proxy_mode() or _is_in_selective_checkpoint()
+    # A selective checkpoint that saves matrix products would otherwise keep every tile.
+    is_opaque = is_compiling or get_proxy_mode() or is_in_selective_checkpoint()
     source = Source(mask)
     if torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in (query, key, value, mask)):
         # The backward pass reads the inputs again, and by then the script may have changed them. torch
@@ -47,14 +52,8 @@ def attend(
 
 def attend_in_ranges(inputs: Inputs, options: Options, use_fused: bool, source: Source | None) -> Tensor:
     """With ranges or no mask. Without a source the host never reads them, and every block is computed."""
-    with _disable_current_modes() if _is_in_selective_checkpoint() else contextlib.nullcontext():
+    with _disable_current_modes() if is_in_selective_checkpoint() else contextlib.nullcontext():
         return _Eager.apply(*inputs, options, use_fused, source)
-
-
-def _is_in_selective_checkpoint() -> bool:
-    """A policy that saves matrix products would otherwise keep every tile."""
-    modes = (_CachingTorchDispatchMode, _CachedTorchDispatchMode)
-    return any(isinstance(mode, modes) for mode in _get_current_dispatch_mode_stack())
 
 
 def _outline(inputs: Inputs, options: Options) -> Tensor | None:

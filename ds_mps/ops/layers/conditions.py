@@ -17,7 +17,11 @@ _was_fused: weakref.WeakKeyDictionary[nn.Module, bool] = weakref.WeakKeyDictiona
 
 
 def may_fuse(*tensors: Any) -> bool:
-    return not is_transformed() and are_ordinary(*tensors) and settings.FUSED_LAYERS.get()
+    if is_transformed() or not are_ordinary(*tensors):
+        return False
+    if torch.is_inference_mode_enabled() and torch.is_grad_enabled():
+        return False  # torch's operators then save nothing, while an autograd function tries to, and raises.
+    return settings.FUSED_LAYERS.get()
 
 
 def is_transformed() -> bool:

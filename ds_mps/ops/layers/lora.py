@@ -17,6 +17,7 @@ from ds_mps.device.first_use import checked_once, passes
 from ds_mps.errors import DsMpsError
 from ds_mps.kernels.kernel import sample_values
 from ds_mps.ops.comparison import assert_same_with_gradients, on_both
+from ds_mps.ops.contexts import is_in_selective_checkpoint
 from ds_mps.ops.layers.conditions import has_saved_tensor_hooks
 
 _EDITED = (
@@ -53,7 +54,9 @@ def adapted_frozen(weight: Tensor, x: Tensor, a: Tensor, b: Tensor, scale: float
 
 def _unflattened(rows: Tensor, input_shape: torch.Size) -> Tensor:
     """Autograd refuses some edits of a view, and PEFT's result is none. Edits still count against `rows`."""
-    return rows.view(*input_shape[:-1], -1).detach()
+    result = rows.view(*input_shape[:-1], -1)
+    # A selective checkpoint may keep our last product, and would then refuse an edit of it.
+    return result.clone() if is_in_selective_checkpoint() else result.detach()
 
 
 def _add_base_product(term: Tensor, rows: Tensor, matrix: Tensor) -> Tensor:
