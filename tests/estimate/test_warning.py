@@ -112,6 +112,21 @@ def test_accelerate_is_silent_when_it_fits(ranks):
     assert ranks(1).run(prepare, 8 * MIB) == [[]]
 
 
+def prepare_after_reset():
+    from accelerate import Accelerator
+
+    with fresh_accelerate():
+        accelerator = Accelerator()
+    with pytest.raises(AttributeError, match="_reset_state"):
+        accelerator.prepare(torch.nn.Linear(2, 2))
+    return prepare(2 * MIB)
+
+
+def test_accelerates_error_for_a_reset_state_leaves_the_warning_on(ranks):
+    [(warning,)] = ranks(1).run(prepare_after_reset)
+    assert "need 8.0 MiB" in warning
+
+
 def train_with_trainer(folder, strategy):
     from transformers import Trainer, TrainingArguments
 

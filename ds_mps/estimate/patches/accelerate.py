@@ -23,6 +23,8 @@ def warn_of_prepared_model_too_big(
 
     from ds_mps.estimate.warning import warn_if_too_big_for_torch
 
+    if not hasattr(accelerator, "distributed_type"):  # Its state was reset, as Accelerate's error will say.
+        return original(accelerator, *args, **kwargs)
     # A script may prepare its model and its optimizer in separate calls.
     known = [*accelerator._models, *accelerator._optimizers, *args]
     optimizers = [each for each in known if isinstance(each, torch.optim.Optimizer)]
