@@ -147,3 +147,21 @@ def test_an_embedding_is_renormalised_on_the_cpu():
     functional.embedding(rows, table, max_norm=1.0)
     assert controls.counters()["bytes_to_host"] - before >= table.nbytes
     torch.testing.assert_close(table.norm(dim=1).cpu(), torch.tensor([4.0, 1.0, 4.0]))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_a_large_16_bit_product_is_rounded_once(dtype):
+    """Sums of small integers are exact in fp32, and these are too large for either 16-bit type to hold."""
+    generator = torch.Generator().manual_seed(0)
+    inputs, weight, bias = (
+        torch.randint(8, shape, generator=generator) for shape in [(3, 600), (500, 600), (500,)]
+    )
+    exact = inputs @ weight.T
+    inputs, weight, bias_on_mps = (each.to("mps", dtype) for each in (inputs, weight, bias))
+    assert torch.equal((inputs @ weight.T).cpu(), exact.to(dtype))
+    assert torch.equal(torch.addmm(bias_on_mps, inputs, weight.T).cpu(), (exact + bias).to(dtype))
+    assert torch.equal(
+        torch.nn.functional.linear(inputs, weight, bias_on_mps).cpu(), (exact + bias).to(dtype)
+    )
+    with pytest.raises(RuntimeError, match="same dtype"):
+        inputs @ weight.T.float()

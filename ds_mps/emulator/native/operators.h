@@ -93,6 +93,29 @@ bool needs_a_value(const c10::OperatorHandle& op) {
          (op.hasTag(at::Tag::dynamic_output_shape) && op.schema().name() != "aten::index");
 }
 
+// A CPU without 16-bit instructions multiplies such matrices 5 to 30 times slower than fp32 ones, and both
+// add up in fp32. So large products are widened, and the result is rounded once. Returns their own dtype.
+Dtype widen_large_product(const c10::FunctionSchema& schema, torch::jit::Stack* stack) {
+  constexpr int64_t kLargeOperand = 1 << 18;
+  const auto& name = schema.name();
+  if ((name != "aten::linear" && name != "aten::mm" && name != "aten::addmm") || !schema.overload_name().empty())
+    return {};
+  auto first = stack->end() - schema.arguments().size();
+  auto dtype = first->toTensor().scalar_type();
+  if (dtype != at::kBFloat16 && dtype != at::kHalf) return {};
+  c10::SmallVector<c10::IValue*, 3> operands;
+  bool is_large = false;
+  for (auto argument = first; argument != stack->end(); ++argument) {
+    if (!argument->isTensor() || !argument->toTensor().defined()) continue;
+    if (argument->toTensor().scalar_type() != dtype) return {};  // The kernel must still refuse these.
+    is_large |= argument->toTensor().numel() > kLargeOperand;
+    operands.push_back(&*argument);
+  }
+  if (!is_large) return {};
+  for (auto* operand : operands) *operand = operand->toTensor().to(at::kFloat);
+  return dtype;
+}
+
 void run_on_host(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   DeviceUse use;
   PlainKernels plain;
@@ -125,7 +148,9 @@ void run_on_host(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   if (op.hasTag(at::Tag::nondeterministic_seeded)) randomness.emplace(generator);
 
   launched();
+  Dtype narrow = widen_large_product(schema, stack);
   op.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::CPU), stack);
+  if (narrow) stack->back() = stack->back().toTensor().to(*narrow);
   twins.follow_changes();
   for (auto result = stack->end() - schema.returns().size(); result != stack->end(); ++result)
     convert_tensors(*result, [&](const Tensor& tensor, bool) { return twins.to_device(tensor); });
