@@ -60,7 +60,7 @@ def ranks(pools):
 @pytest.fixture(autouse=True)
 def _fresh_ranks(pools):
     """Only between tests, since a test may leave something on its ranks for its next call."""
-    pools.retire_crowded()
+    pools.retire_crowded_and_idle()
 
 
 @pytest.fixture(params=[True, False], ids=["zero-copy", "copy"])

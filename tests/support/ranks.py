@@ -20,6 +20,8 @@ START_SECONDS = 400
 STRAGGLER_SECONDS = 10
 # DeepSpeed never frees the groups it makes, and gloo polls for each: 900 threads keep a core busy when idle.
 MOST_THREADS = 250
+# A rank holds up to a gigabyte, so pools of every size at once, for each test worker, fill 24 GiB.
+IDLE_SECONDS = 180
 
 
 def is_emulated():
@@ -128,15 +130,17 @@ class Pool:
 class Pools:
     def __init__(self):
         self._pools = {}
+        self._last_used = {}
 
     def get(self, size):
         if size not in self._pools or not self._pools[size].alive:
             self._pools[size] = Pool(size)
+        self._last_used[size] = time.monotonic()
         return self._pools[size]
 
-    def retire_crowded(self):
-        for pool in self._pools.values():
-            if pool.alive and pool.crowded:
+    def retire_crowded_and_idle(self):
+        for size, pool in self._pools.items():
+            if pool.alive and (pool.crowded or time.monotonic() - self._last_used[size] > IDLE_SECONDS):
                 pool.close()
 
     def close(self):
